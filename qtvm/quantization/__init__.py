@@ -1,0 +1,1 @@
+"""Relax passes that turn a float model into an integer one."""
