@@ -1,0 +1,2 @@
+# Needs data.root: your own images. Unless it holds val/, some are held out for calibration.
+kind: folder

@@ -1,0 +1,2 @@
+# Needs data.root, which holds train/ for calibration and val/ for scoring.
+kind: imagenet

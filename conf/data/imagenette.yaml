@@ -1,0 +1,2 @@
+# Ten easy classes of ImageNet, downloaded on first use.
+kind: imagenette

@@ -1,0 +1,2 @@
+source: timm
+name: efficientnet_b0.ra_in1k

@@ -1,0 +1,2 @@
+# Needs model.path: a .pt2 or .onnx file.
+source: file

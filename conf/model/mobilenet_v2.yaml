@@ -1,0 +1,2 @@
+source: timm
+name: mobilenetv2_100.ra_in1k

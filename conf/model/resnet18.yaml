@@ -1,0 +1,2 @@
+source: timm
+name: resnet18.tv_in1k

@@ -1,0 +1,2 @@
+source: timm
+name: resnet50.tv_in1k

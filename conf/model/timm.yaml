@@ -1,0 +1,2 @@
+# Needs model.name, such as densenet121.tv_in1k or hf-hub:OWNER/MODEL.
+source: timm

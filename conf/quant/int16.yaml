@@ -1,0 +1,2 @@
+weight_bits: 16
+activation_bits: 16

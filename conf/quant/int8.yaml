@@ -1,0 +1,2 @@
+weight_bits: 8
+activation_bits: 8

@@ -1,0 +1,2 @@
+# Only the float engines run.
+scheme: none

@@ -1,0 +1,2 @@
+weight_bits: 4
+activation_bits: 8

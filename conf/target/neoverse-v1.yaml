@@ -1,0 +1,1 @@
+name: neoverse-v1

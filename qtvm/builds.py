@@ -1,0 +1,164 @@
+"""From a loaded model to its TVM engines, skipping each stage whose outcome is cached."""
+
+import io
+import json
+import zipfile
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tvm import IRModule
+
+from qtvm.cache import NO_CACHE, Cache, digest
+from qtvm.compiler.build import build_module
+from qtvm.compiler.model import CompiledModel, load, open_saved
+from qtvm.compiler.targets import Target, resolve_target
+from qtvm.config import Config
+from qtvm.datasets.dataset import Dataset
+from qtvm.evaluation.engines import Engine
+from qtvm.files import write_atomically
+from qtvm.frontend.models import Classifier
+from qtvm.ir.module import deserialize, serialize
+from qtvm.quantization.diagnosis import layer_errors
+from qtvm.quantization.prepare import prepare
+from qtvm.quantization.quantize import Quantized, quantize_module
+from qtvm.quantization.samples import Samples
+from qtvm.stages import Stages
+
+_DECODED_AT_ONCE = 8
+
+
+@dataclass
+class Builds:
+    """The TVM builds of one run, saved under `scratch`."""
+
+    config: Config
+    model: Classifier
+    dataset: Dataset
+    target: Target
+    cache: Cache
+    stages: Stages
+    scratch: Path
+    # Receives every stage's module, and the kernels' TIR and assembly.
+    dump_folder: Path | None = None
+
+    def engine(self, name: str) -> Engine:
+        runnable = folder = self._build(name, self.target)
+        if not self.target.runs_here:
+            # The integers are the same on every target, so the host's build gives the accuracy.
+            runnable = self._build(name, resolve_target("host"))
+        compiled = load(runnable)
+        return Engine(
+            name=name,
+            run=compiled,
+            batch_size=self.config.eval.batch_size,
+            threads=self.target.threads,
+            digest=compiled.digest,
+            size_bytes=sum(path.stat().st_size for path in folder.iterdir()),
+            reopen=partial(load, runnable),
+            steps=open_saved(folder).steps,
+        )
+
+    def deliverable(self, name: str) -> CompiledModel:
+        """The engine's model for the target, which need not run here."""
+        return open_saved(self._build(name, self.target))
+
+    def quantization(self) -> dict[str, Any]:
+        """Each layer's widths and error, on calibration images, and the quantizer's notes."""
+
+        def describe() -> bytes:
+            quantized = self._quantized
+            with self.stages("diagnose", "Measuring each layer's error"):
+                errors = layer_errors(quantized, self._samples)
+            described = {
+                "layers": [asdict(layer) for layer in quantized.layers],
+                "errors": [asdict(error) for error in errors],
+                "notes": quantized.notes,
+            }
+            return json.dumps(described, default=lambda array: np.asarray(array).tolist()).encode()
+
+        return json.loads(self.cache.fetch("diagnosis", self._quantized_key, describe))
+
+    @cached_property
+    def _prepared(self) -> IRModule:
+        def import_and_prepare() -> bytes:
+            with self.stages("import", "Importing into Relax"):
+                module = self.model.to_relax()
+                self._dump("imported", module)
+                return serialize(prepare(module))
+
+        module = deserialize(self._shortcuts.fetch("import", self.model.digest, import_and_prepare))
+        self._dump("prepared", module)
+        return module
+
+    @cached_property
+    def _samples(self) -> Samples:
+        paths, load_all = self.dataset.calibration, self.model.preprocessing.load_all
+        starts = range(0, len(paths), _DECODED_AT_ONCE)
+        return Samples(load_all(paths[start : start + _DECODED_AT_ONCE]) for start in starts)
+
+    @cached_property
+    def _quantized(self) -> Quantized:
+        prepared, count = self._prepared, len(self.dataset.calibration)
+        with self.stages("quantize", f"Quantizing, with {count} calibration images"):
+            dump = self._dump if self.dump_folder else None
+            settings = self.config.quant
+            return quantize_module(prepared, self._samples, settings, cache=self.cache, dump=dump)
+
+    @cached_property
+    def _quantized_key(self) -> str:
+        images = self.model.preprocessing.digest(self.dataset.calibration)
+        return digest(self.model.digest, images, repr(self.config.quant))
+
+    @property
+    def _shortcuts(self) -> Cache:
+        """The cache for entries that skip whole stages, of which a dump must see every one."""
+        return NO_CACHE if self.dump_folder else self.cache
+
+    def _build(self, name: str, target: Target) -> Path:
+        """The saved model's folder."""
+        is_float = name == "tvm_fp32"
+        options: dict[str, Any] = {
+            "batch_size": self.config.eval.batch_size,
+            "fuse": self.config.build.fuse or is_float,
+        }
+        metadata = {
+            "preprocessing": asdict(self.model.preprocessing),
+            "classes": self.model.classes.names,
+            "batch_size": self.config.eval.batch_size,
+        }
+        source = self.model.digest if is_float else self._quantized_key
+        key = digest(source, repr(target), json.dumps([options, metadata]))
+        folder = self.scratch / key
+
+        def compile_and_pack() -> bytes:
+            module = self._prepared if is_float else self._quantized.module
+            dump_dir = self.dump_folder and self.dump_folder / f"{name}-{target.name}"
+            with self.stages(f"build_{name}", f"Compiling {name} for {target.cpu}"):
+                compiled = build_module(
+                    module, target, cache=self._shortcuts, dump_dir=dump_dir, **options
+                )
+                compiled.metadata.update(metadata)
+                compiled.save(folder)
+            return _pack(folder)
+
+        if not folder.exists():
+            packed = self._shortcuts.fetch("engine", key, compile_and_pack)
+            zipfile.ZipFile(io.BytesIO(packed)).extractall(folder)
+        return folder
+
+    def _dump(self, stage: str, module: IRModule) -> None:
+        if self.dump_folder:
+            earlier = list(self.dump_folder.glob("*.txt"))
+            if not any(path.name.endswith(f"-{stage}.txt") for path in earlier):
+                write_atomically(self.dump_folder / f"{len(earlier)}-{stage}.txt", module.script())
+
+
+def _pack(folder: Path) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for path in sorted(folder.iterdir()):
+            archive.write(path, path.name)
+    return buffer.getvalue()

@@ -1,0 +1,122 @@
+"""Latency, time per layer and peak memory: each engine in its own process, on a quiet machine."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qtvm import machine, metrics
+from qtvm.cache import NO_CACHE, Cache, digest
+from qtvm.evaluation.engines import Engine, Runner
+from qtvm.isolation import run_isolated
+
+_MIN_RUNS = 10
+_WARM_UP_RUNS = 3
+_WARM_UP_SHARE = 0.2
+# Enough to draw the distribution; the statistics use every run.
+_KEPT_SAMPLES = 400
+
+log = logging.getLogger(__name__)
+
+
+def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
+    """The milliseconds of each call, over `seconds` after a warm-up."""
+    _repeat(call, _WARM_UP_RUNS, seconds * _WARM_UP_SHARE)
+    return _repeat(call, _MIN_RUNS, seconds)
+
+
+def measure_engine(
+    engine: Engine,
+    batch: np.ndarray,
+    seconds: float,
+    *,
+    cache: Cache = NO_CACHE,
+    reuse: bool = True,
+) -> dict[str, Any]:
+    """The keys latency_ms, peak_memory_bytes and step_ms; each is None where it is not measured."""
+    if seconds == 0:
+        return {"latency_ms": None, "peak_memory_bytes": None, "step_ms": None}
+    measured, reused = _on_quiet_machine(
+        partial(_measure, engine.reopen, batch, seconds),
+        f"Timing {engine.name}",
+        digest(engine.digest, str((engine.threads, batch.shape, seconds))),
+        cache,
+        reuse=reuse,
+        with_torch=engine.name == "torch",
+    )
+    measured["latency_ms"]["reused"] = reused
+    return measured
+
+
+def measure_peaks(target: Any, *, cache: Cache = NO_CACHE, reuse: bool = True) -> dict[str, Any]:
+    """This machine's limits: macs_per_second by instruction, and bytes_per_second."""
+    call = partial(_peaks, target)
+    return _on_quiet_machine(call, "Measuring this CPU's peak", repr(target), cache, reuse=reuse)[0]
+
+
+def _on_quiet_machine(
+    call: Callable[[], dict[str, Any]],
+    purpose: str,
+    key: str,
+    cache: Cache,
+    *,
+    reuse: bool,
+    with_torch: bool = False,
+) -> tuple[dict[str, Any], bool]:
+    """The measurement, and whether it is an earlier one."""
+    key = digest(key, str(machine.describe()))
+    # Not cache.fetch: a job that waits for that entry would keep its share of the machine.
+    if reuse and (stored := cache.get("timing", key)):
+        return json.loads(stored), True
+    with machine.alone():
+        if reuse and (stored := cache.get("timing", key)):  # by the job that we waited for
+            return json.loads(stored), True
+        log.info(purpose)
+        measured = run_isolated(call, purpose, with_torch=with_torch)
+        cache.put("timing", key, json.dumps(measured).encode())
+    return measured, False
+
+
+def _measure(reopen: Callable[[], Runner], batch: np.ndarray, seconds: float) -> dict[str, Any]:
+    run = reopen()
+    samples = time_calls(partial(run, batch), seconds)
+    kept = np.linspace(0, len(samples) - 1, min(len(samples), _KEPT_SAMPLES)).astype(int)
+    return {
+        "latency_ms": {
+            **metrics.distribution(samples),
+            "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
+            "samples": [round(samples[n], 5) for n in kept],
+        },
+        "peak_memory_bytes": peak_memory_bytes(),
+        "step_ms": [1e3 * float(s) for s in run.profile(batch)]
+        if hasattr(run, "profile")
+        else None,
+    }
+
+
+def _peaks(target: Any) -> dict[str, Any]:
+    from qtvm.compiler import peak
+
+    peaks = peak.measure_peaks(target)
+    return {"macs_per_second": peaks.macs_per_second, "bytes_per_second": peaks.bytes_per_second}
+
+
+def _repeat(call: Callable[[], object], runs: int, seconds: float) -> list[float]:
+    samples: list[float] = []
+    end = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < end or len(samples) < runs:
+        call()
+        samples.append(1e3 * (time.perf_counter() - start))
+    return samples
+
+
+def peak_memory_bytes() -> int:
+    # Not getrusage, whose figure survives exec and so would be the parent's.
+    kilobytes = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return 1024 * int(kilobytes)

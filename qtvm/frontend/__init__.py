@@ -1,0 +1,1 @@
+"""Loading models, and importing them into Relax."""

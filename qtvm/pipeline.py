@@ -1,0 +1,121 @@
+"""One run, from its config to its report: the stages in order."""
+
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import instantiate
+
+from qtvm.builds import Builds
+from qtvm.checks import MAX_BATCH_PIXELS
+from qtvm.compiler.targets import Target, resolve_target
+from qtvm.compiler.toolchain import require_linker
+from qtvm.config import Config
+from qtvm.datasets.dataset import Dataset, choose_images, find_images
+from qtvm.errors import QtvmError
+from qtvm.evaluation.engines import Engine, filled
+from qtvm.evaluation.roofline import rate_steps
+from qtvm.evaluation.scoring import score
+from qtvm.evaluation.timing import measure_engine, measure_peaks
+from qtvm.evaluation.torch_engine import torch_engine
+from qtvm.frontend.models import Classifier, load_classifier
+from qtvm.report.publish import check_output_folder, dump_folder, publish
+from qtvm.report.records import Result
+from qtvm.report.result import assemble
+from qtvm.stages import Stages
+
+# Enough to tell a model that guesses from one that works.
+_PROBED_IMAGES = 24
+
+
+def run(config: Config, folder: Path, command: str = "") -> Result:
+    """Carry out the run, and write result.json, report.html and model/ into `folder`."""
+    stages, cache, names = Stages(), config.cache.open(), config.engines
+
+    # Whatever the user can get wrong comes first, before any long work.
+    check_output_folder(folder)
+    listing = find_images(config.data, calibrating="tvm_quantized" in names)
+    target = _target(config)
+    with stages("load", f"Loading {config.model.title}"):
+        model = load_classifier(config.model, _instantiate)
+        dataset = choose_images(listing, config.data, model.classes)
+        model = replace(model, classes=dataset.classes)
+        eager = torch_engine(model, _instantiate, config.eval.batch_size, target.threads)
+        _check_early(config, model, dataset, eager)
+
+    with tempfile.TemporaryDirectory(prefix="qtvm-") as scratch:
+        dumps = dump_folder(folder) if config.build.dump else None
+        builds = Builds(config, model, dataset, target, cache, stages, Path(scratch), dumps)
+        engines = [eager if name == "torch" else builds.engine(name) for name in names]
+        quantization = builds.quantization() if "tvm_quantized" in names else None
+        with stages("score", f"Scoring {len(dataset.scored)} images"):
+            stop = _stops_near_chance(config)
+            scores = score(
+                engines, dataset, model.preprocessing, cache=cache, stop_near_chance=stop
+            )
+        with stages("time"):
+            measured, peaks = _measure(config, engines, model, dataset, target)
+        result = assemble(
+            config=asdict(config),
+            command=command,
+            model=model,
+            target=target,
+            scores=scores,
+            measured=measured,
+            peaks=peaks,
+            quantization=quantization,
+            seconds=stages.seconds,
+        )
+        publish(result, folder, builds.deliverable(names[-1]) if names != ["torch"] else None)
+    return result
+
+
+def _target(config: Config) -> Target:
+    wanted = config.target
+    target = resolve_target(
+        wanted.name, cpu=wanted.cpu, intrinsic=wanted.intrinsic, threads=wanted.threads
+    )
+    if config.engines != ["torch"]:
+        require_linker(target)
+    return target
+
+
+def _instantiate(factory: dict[str, Any]) -> object:
+    return instantiate(factory, _convert_="all")
+
+
+def _stops_near_chance(config: Config) -> bool:
+    return config.eval.stop_near_chance and not config.model.is_untrained
+
+
+def _check_early(config: Config, model: Classifier, dataset: Dataset, eager: Engine) -> None:
+    batch_size, (_, height, width) = config.eval.batch_size, model.preprocessing.shape
+    if batch_size * height * width > MAX_BATCH_PIXELS:
+        raise QtvmError(
+            f"A batch of {batch_size} images of {height} by {width} is past the limit of "
+            f"{MAX_BATCH_PIXELS:,} pixels: lower eval.batch_size or model.image_size"
+        )
+    if dataset.labels and _stops_near_chance(config):
+        first = slice(_PROBED_IMAGES)
+        probe = replace(dataset, scored=dataset.scored[first], labels=dataset.labels[first])
+        engines = [replace(eager, batch_size=1)]
+        score(engines, probe, model.preprocessing, stop_near_chance=True, progress=False)
+
+
+def _measure(
+    config: Config, engines: list[Engine], model: Classifier, dataset: Dataset, target: Target
+) -> tuple[dict[str, dict[str, Any]], dict[str, Any] | None]:
+    """Each engine's size, latency, memory and steps; and this CPU's peaks."""
+    cache, size, reuse = config.cache.open(), config.eval.batch_size, config.eval.reuse_latency
+    # This machine's times, torch's included, say nothing about a CPU that it cannot stand in for.
+    seconds = config.eval.timing_seconds if target.runs_here else 0
+    batch = filled(model.preprocessing.load_all(dataset.scored[:size]), size)
+    has_steps = any(engine.steps for engine in engines)
+    peaks = measure_peaks(target, cache=cache, reuse=reuse) if seconds and has_steps else None
+    measured = {}
+    for engine in engines:
+        figures = measure_engine(engine, batch, seconds, cache=cache, reuse=reuse)
+        steps = rate_steps(engine.steps, figures.pop("step_ms"), peaks)
+        measured[engine.name] = {**figures, "size_bytes": engine.size_bytes, "steps": steps}
+    return measured, peaks

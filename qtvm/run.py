@@ -1,0 +1,20 @@
+"""The main command: quantize, compile, score and time a model. See --help."""
+
+import hydra
+from omegaconf import DictConfig
+
+from qtvm.cli import plain_errors
+from qtvm.job import register_schema, run_job
+from qtvm.resources import resource_folder
+
+register_schema()
+
+
+@hydra.main(version_base="1.3", config_path=str(resource_folder("conf")), config_name="config")
+def main(composed: DictConfig) -> None:
+    run_job(composed)
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main()
