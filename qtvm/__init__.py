@@ -1,0 +1,26 @@
+"""Quantize a model and compile it with Apache TVM.
+
+quantized = qtvm.quantize(model, batches)
+compiled = qtvm.build(quantized)
+logits = compiled(images)
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from qtvm.errors import QtvmError
+
+if TYPE_CHECKING:
+    from qtvm.api import build, quantize
+    from qtvm.compiler.model import load
+
+__all__ = ["QtvmError", "build", "load", "quantize"]
+
+# TVM and torch take seconds to import, and `--help` needs neither.
+_HOMES = {"build": "qtvm.api", "quantize": "qtvm.api", "load": "qtvm.compiler.model"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qtvm' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from qtvm.checks import require_choice
 from qtvm.errors import QtvmError
 
 BIT_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
@@ -29,19 +30,21 @@ class QuantSettings:
     qconfig: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _require("quant.scheme", self.scheme, SCHEMES)
-        _require("quant.weight_bits", self.weight_bits, BIT_WIDTHS)
-        _require("quant.activation_bits", self.activation_bits, BIT_WIDTHS)
-        _require("quant.calibration", self.calibration, CALIBRATIONS)
-        _require("quant.rounding", self.rounding, ROUNDINGS)
+        require_choice("quant.scheme", self.scheme, SCHEMES)
+        require_choice("quant.weight_bits", self.weight_bits, BIT_WIDTHS)
+        require_choice("quant.activation_bits", self.activation_bits, BIT_WIDTHS)
+        require_choice("quant.calibration", self.calibration, CALIBRATIONS)
+        require_choice("quant.rounding", self.rounding, ROUNDINGS)
         if self.rounding_seconds <= 0:
             raise QtvmError(f"quant.rounding_seconds must be positive, not {self.rounding_seconds}")
         for pattern, widths in self.layers.items():
             if not isinstance(widths, dict):
-                raise QtvmError(f"quant.layers[{pattern}] must be a mapping like {{weight_bits: 4}}")
+                raise QtvmError(
+                    f"quant.layers[{pattern}] must be a mapping like {{weight_bits: 4}}"
+                )
             for key, bits in widths.items():
-                _require(f"a key of quant.layers[{pattern}]", key, LAYER_KEYS)
-                _require(f"quant.layers[{pattern}].{key}", bits, BIT_WIDTHS)
+                require_choice(f"a key of quant.layers[{pattern}]", key, LAYER_KEYS)
+                require_choice(f"quant.layers[{pattern}].{key}", bits, BIT_WIDTHS)
 
     def overrides(self, layer: str) -> dict[str, int]:
         """The widths that `layers` sets for one layer."""
@@ -51,8 +54,3 @@ class QuantSettings:
             if fnmatchcase(layer, pattern)
             for key, bits in widths.items()
         }
-
-
-def _require(name: str, value: object, choices: tuple[object, ...]) -> None:
-    if value not in choices:
-        raise QtvmError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")

@@ -1,0 +1,187 @@
+"""The function that runs a program: it wakes the threads once, and they meet after each kernel.
+
+`main(weights, arena, *inputs, *outputs)` takes flat byte arrays and allocates nothing. `profile`
+takes one more, of int64 [steps + 1, 2], for the clock's seconds and nanoseconds around each step.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+
+from tvm import tirx
+
+from qtvm.checks import MAX_THREADS
+from qtvm.compiler.memory import ALIGNMENT, MemoryPlan
+from qtvm.compiler.program import Program, Step
+from qtvm.kernels import tir
+from qtvm.kernels.isa import InstructionSet
+from qtvm.kernels.tir import Code, Expr, Index
+from qtvm.kernels.views import Storage, View
+
+CLOCK_MONOTONIC = 1
+# A waiting thread polls this often before it starts to offer its core to others.
+SPINS = 4096
+BARRIER = "barrier"
+
+
+@dataclass(frozen=True)
+class Driver:
+    program: Program
+    memory: MemoryPlan
+    isa: InstructionSet
+    threads: int
+    # How many times the program runs to cover the batch.
+    rounds: int = 1
+    # Each thread takes whole rounds, in an arena of its own, instead of a part of each kernel.
+    independent: bool = False
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.scratch_start + self.threads * self.memory.scratch_bytes
+
+    @property
+    def scratch_start(self) -> int:
+        copies = self.threads if self.independent else 1
+        return self.threads * ALIGNMENT + copies * self.memory.activation_bytes
+
+    def function(self, *, profile: bool) -> tirx.PrimFunc:
+        return _Writer(self, profile).function()
+
+
+def barrier(isa: InstructionSet) -> tirx.PrimFunc:
+    """Returns once every thread has finished `count` kernels. Each has a counter of its own."""
+    code, fence, stride = Code(), isa.architecture.fence, ALIGNMENT // 8
+    worker, workers, count = (tirx.Var(name, "int64") for name in ("worker", "workers", "count"))
+    pointer = tir.pointer("counters", "int64")
+    counters = tirx.decl_buffer((MAX_THREADS * stride,), "int64", "counters", layout=None)
+    code.append(tirx.DeclBuffer(counters, data=pointer))
+    code.run(fence())
+    code.store(counters, worker * stride, count)
+    spins = code.register(tir.index(0))
+    with (
+        code.loop(workers) as other,
+        code.block(lambda body: tirx.While(tir.load(counters, other * stride) < count, body)),
+    ):
+        code.run(fence())
+        spins.set(spins.get() + 1)
+        with code.when(spins.get() > SPINS):
+            code.run(tirx.call_extern("int32", "sched_yield"))
+    code.run(fence())
+    return tirx.PrimFunc([worker, workers, count, pointer], code.body())
+
+
+class _Writer:
+    def __init__(self, driver: Driver, profile: bool) -> None:
+        self.driver, self.code = driver, Code()
+        program = driver.program
+        self.weights = _parameter("weights", driver.memory.weight_bytes)
+        self.arena = _parameter("arena", driver.arena_bytes)
+        self.foreign = {
+            view.storage: _parameter(f"{view.storage.kind}{i}", view.storage.bytes * driver.rounds)
+            for i, view in enumerate([*program.inputs, *program.outputs])
+        }
+        self.clock = [_parameter("clock", 2 * len(program.steps) + 2, "int64")] if profile else []
+
+    def function(self) -> tirx.PrimFunc:
+        driver, code = self.driver, self.code
+        steps = list(enumerate(driver.program.steps))
+        if driver.independent:
+            with self._threads() as (worker, workers):
+                first, last = (tirx.Div((worker + i) * driver.rounds, workers) for i in (0, 1))
+                with code.loop(last, first) as round_:
+                    self._kernels(steps, round_, worker, workers)
+        else:
+            with code.loop(driver.rounds) as round_:
+                for generic, run in groupby(steps, lambda item: item[1].tensors is not None):
+                    if generic:
+                        self._generic(list(run))
+                    else:
+                        with self._threads() as (worker, workers):
+                            self._kernels(list(run), round_, worker, workers)
+        params = [self.weights, self.arena, *self.foreign.values(), *self.clock]
+        return tirx.PrimFunc(params, code.body())
+
+    def _kernels(
+        self, steps: Sequence[tuple[int, Step]], round_: Index, worker: Index, workers: Index
+    ) -> None:
+        together = self.driver.threads > 1 and not self.driver.independent
+        team = [tir.index(worker), tir.index(workers)] if together else [tir.index(0), tir.index(1)]
+        for count, (i, step) in enumerate(steps, 1):
+            with self._timed(i, worker):
+                pointers = [self._pointer(storage, round_, worker) for storage in step.storages]
+                self.code.run(tirx.call_extern("void", step.symbol, *team, *pointers))
+                if together:
+                    flags = tir.address(self.arena, 0)
+                    self.code.run(tirx.call_extern("void", BARRIER, *team, tir.index(count), flags))
+
+    def _generic(self, steps: Sequence[tuple[int, Step]]) -> None:
+        for i, step in steps:
+            with self._timed(i, 0):
+                self.code.run(
+                    tirx.call_cpacked(step.symbol, *map(self._tensor, step.tensors or ()))
+                )
+
+    def _tensor(self, view: View) -> Expr:
+        shape = tirx.tvm_stack_make_shape(*map(tir.index, view.shape[1:]))
+        data, like = self._pointer(view.storage, 0, 0), tirx.const(0, view.dtype)
+        return tirx.tvm_stack_make_array(data, shape, 0, len(view.shape) - 1, like, 0)
+
+    def _pointer(self, storage: Storage, round_: Index, worker: Index) -> Expr:
+        driver = self.driver
+        if storage.is_foreign:
+            return tir.address(self.foreign[storage], round_ * storage.bytes)
+        offset = driver.memory.offsets[storage]
+        if storage.kind == "constant":
+            return tir.address(self.weights, offset)
+        if storage.kind == "scratch":
+            return tir.address(
+                self.arena, driver.scratch_start + worker * driver.memory.scratch_bytes + offset
+            )
+        own = worker * driver.memory.activation_bytes if driver.independent else 0
+        return tir.address(self.arena, driver.threads * ALIGNMENT + own + offset)
+
+    @contextmanager
+    def _threads(self) -> Iterator[tuple[Index, Index]]:
+        """A block that each thread runs, knowing its own number and how many there are."""
+        code, threads = self.code, self.driver.threads
+        if threads == 1:
+            yield 0, 1
+            return
+        with code.loop(threads) as other:
+            code.store(self.arena, other * ALIGNMENT, tir.splat(tirx.const(0, "uint8"), 8))
+        with code.block(_pragma("parallel_launch_point")):
+            # TVM does not tell a task these. A strided loop gives it worker, worker + pool, ...
+            worker, second = (code.register(tir.index(n * threads)) for n in (1, 2))
+            with (
+                code.block(_pragma("parallel_stride_pattern")),
+                code.loop(2 * threads, kind=tirx.ForKind.PARALLEL) as i,
+            ):
+                with code.when(worker.get() < i):
+                    second.set(tir.least(second.get(), i))
+                worker.set(tir.least(worker.get(), i))
+            own = code.let(worker.get(), "worker")
+            workers = code.let(tir.least(second.get() - own, threads), "workers")
+            with code.when(own < workers):
+                yield own, workers
+
+    @contextmanager
+    def _timed(self, step: int, worker: Index) -> Iterator[None]:
+        if step == 0:
+            self._read_clock(0, worker)
+        yield
+        self._read_clock(step + 1, worker)
+
+    def _read_clock(self, slot: int, worker: Index) -> None:
+        for clock in self.clock:
+            with self.code.when(tirx.EQ(tir.index(worker), tir.index(0))):
+                where = tir.address(clock, 2 * slot)
+                self.code.run(tirx.call_extern("int32", "clock_gettime", CLOCK_MONOTONIC, where))
+
+
+def _parameter(name: str, size: int, dtype: str = "uint8") -> Expr:
+    return tirx.decl_buffer((tir.index(size),), dtype, name, data_alignment=1, layout=None)
+
+
+def _pragma(name: str) -> Callable[[Expr], Expr]:
+    return lambda body: tirx.AttrStmt(0, f"pragma_{name}", tirx.const(1, "int32"), body)

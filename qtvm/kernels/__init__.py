@@ -1,0 +1,1 @@
+"""CPU kernels: TIR generated from Python, for instruction sets described as data."""

@@ -1,0 +1,195 @@
+"""A thin way to write TIR from Python: statements in `with` blocks, and vector helpers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+Expr = Any
+# Indices are int64, so that LLVM folds constant offsets into its addressing modes.
+Index = Any
+
+
+def index(value: Index) -> Expr:
+    return tirx.IntImm("int64", value) if isinstance(value, int) else value
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+def element_of(value: Expr) -> str:
+    return str(value.ty.dtype).partition("x")[0]
+
+
+def lanes_of(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    return value if lanes == 1 else tirx.Broadcast(value, lanes)
+
+
+def like(number: float, value: Expr) -> Expr:
+    """`number` in the type of `value`."""
+    element = element_of(value)
+    scalar = tirx.const(float(number) if "float" in element else int(number), element)
+    return splat(scalar, lanes_of(value))
+
+
+def cast(element: str, value: Expr) -> Expr:
+    same = element_of(value) == element
+    return value if same else tirx.Cast(vector_type(element, lanes_of(value)), value)
+
+
+def bitcast(element: str, value: Expr) -> Expr:
+    lanes = value.ty.dtype.bits * lanes_of(value) // tvm.DataType(element).bits
+    same = element_of(value) == element
+    return value if same else tirx.reinterpret(vector_type(element, lanes), value)
+
+
+def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+    """The listed lanes of the vectors laid end to end."""
+    if len(lanes) > 1 and len(set(lanes)) == 1:
+        return splat(shuffle(vectors, lanes[:1]), len(lanes))
+    if len(vectors) == 1 and list(lanes) == list(range(lanes_of(vectors[0]))):
+        return vectors[0]
+    return tirx.Shuffle(list(vectors), list(lanes))
+
+
+def concat(vectors: Sequence[Expr]) -> Expr:
+    return shuffle(vectors, range(sum(map(lanes_of, vectors))))
+
+
+def split(vector: Expr, lanes: int) -> list[Expr]:
+    return [shuffle([vector], range(i, i + lanes)) for i in range(0, lanes_of(vector), lanes)]
+
+
+def intrinsic(name: str, result: str, *args: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *args)
+
+
+def lanewise(name: str, *args: Expr) -> Expr:
+    """An LLVM intrinsic whose result has the type of its first argument."""
+    return intrinsic(name, str(args[0].ty.dtype), *args)
+
+
+def least(a: Index, b: Index) -> Index:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Min(index(a), index(b))
+
+
+def greatest(a: Index, b: Index) -> Index:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Max(index(a), index(b))
+
+
+def quotient(a: Index, b: Index) -> Index:
+    """Division of indices, which are never negative, so that truncating is enough."""
+    if isinstance(b, int) and (b == 1 or isinstance(a, int)):
+        return a if b == 1 else a // b
+    return cast("int64", tirx.Div(cast("uint32", index(a)), cast("uint32", index(b))))
+
+
+def load(buffer: Expr, offset: Index, lanes: int = 1, stride: int = 1) -> Expr:
+    if lanes == 1 or stride == 0:
+        return splat(tirx.BufferLoad(buffer, [index(offset)]), lanes)
+    return tirx.BufferLoad(buffer, [tirx.Ramp(index(offset), index(stride), lanes)])
+
+
+def pointer(name: str, element: str) -> Expr:
+    return tirx.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(element), "global"))
+
+
+def address(buffer: Expr, offset: Index) -> Expr:
+    return tirx.address_of(load(buffer, offset))
+
+
+class Code:
+    """A function body being written."""
+
+    def __init__(self) -> None:
+        self._blocks: list[list[Any]] = [[]]
+
+    def body(self) -> Any:
+        return _sequence(self._blocks[0])
+
+    def append(self, statement: Any) -> None:
+        self._blocks[-1].append(statement)
+
+    def run(self, call: Expr) -> None:
+        self.append(tirx.Evaluate(call))
+
+    def let(self, value: Expr, name: str = "v") -> Expr:
+        """Compute `value` once, here."""
+        if isinstance(value, int | tirx.Var | tirx.IntImm):
+            return value
+        var = tirx.Var(name, value.ty)
+        self.append(tirx.Bind(var, value))
+        return var
+
+    def store(self, buffer: Expr, offset: Index, value: Expr, stride: int = 1) -> None:
+        lanes, start = lanes_of(value), index(offset)
+        where = start if lanes == 1 else tirx.Ramp(start, index(stride), lanes)
+        self.append(tirx.BufferStore(buffer, value, [where]))
+
+    def local(self, element: str, size: int, name: str = "local") -> Expr:
+        """An array on the stack."""
+        buffer = tirx.decl_buffer((size,), element, name, data_alignment=64, layout=None)
+        self.append(tirx.AllocBuffer(buffer))
+        return buffer
+
+    def register(self, initial: Expr) -> "Register":
+        return Register(self, initial)
+
+    @contextmanager
+    def block(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        inner = _sequence(self._blocks.pop())
+        self.append(wrap(inner))
+
+    @contextmanager
+    def loop(self, stop: Index, start: Index = 0, *, kind: Any = None) -> Iterator[Index]:
+        if isinstance(stop, int) and isinstance(start, int) and stop - start == 1:
+            yield start
+            return
+        var, kind = tirx.Var("i", "int64"), tirx.ForKind.SERIAL if kind is None else kind
+        with self.block(lambda body: tirx.For(var, index(start), index(stop - start), kind, body)):
+            yield var
+
+    def when(self, condition: Expr) -> Any:
+        return self.block(lambda body: tirx.IfThenElse(tirx.convert(condition), body, None))
+
+    def unravel(self, flat: Index, extents: Sequence[int]) -> list[Index]:
+        """The coordinates of the `flat`-th point of a grid."""
+        coordinates: list[Index] = []
+        for axis in reversed(range(len(extents))):
+            outermost = all(extent == 1 for extent in extents[:axis])
+            rest = 0 if outermost else self.let(quotient(flat, extents[axis]))
+            coordinates.insert(
+                0, 0 if extents[axis] == 1 else self.let(flat - rest * extents[axis])
+            )
+            flat = rest
+        return coordinates
+
+
+class Register:
+    """A mutable value. Each is an array of its own, which LLVM then keeps in a register."""
+
+    def __init__(self, code: Code, initial: Expr) -> None:
+        self._code, self._lanes = code, lanes_of(initial)
+        self._buffer = code.local(element_of(initial), self._lanes, "register")
+        self.set(initial)
+
+    def get(self) -> Expr:
+        return load(self._buffer, 0, self._lanes)
+
+    def set(self, value: Expr) -> None:
+        self._code.store(self._buffer, 0, value)
+
+
+def _sequence(statements: list[Any]) -> Any:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(0)

@@ -1,0 +1,145 @@
+"""Where a tensor's elements lie in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+# Kernels load whole vectors past a tensor's last element, so our own memory has this much room.
+SLACK_BYTES = 512
+_ANYWHERE = np.zeros(1, "uint8")
+
+
+@dataclass(eq=False)
+class Storage:
+    """A run of memory. `kind` is arena, scratch (one copy a thread), constant, input or output."""
+
+    kind: str
+    dtype: str
+    size: int
+    values: np.ndarray | None = None
+    # The elements are `expansion @ values`, so that a saved model can hold the smaller factor.
+    expansion: np.ndarray | None = None
+
+    @property
+    def bytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def is_foreign(self) -> bool:
+        """The caller's memory, which has no slack."""
+        return self.kind in ("input", "output")
+
+
+def constant_storage(values: np.ndarray, expansion: np.ndarray | None = None) -> Storage:
+    size = values.size if expansion is None else values.size // expansion.shape[1] * len(expansion)
+    values = np.ascontiguousarray(values, "uint8" if values.dtype == bool else None)
+    return Storage("constant", str(values.dtype), size, values, expansion)
+
+
+@dataclass(frozen=True)
+class Gather:
+    """A term of a view's addresses: `stride` times an index, which is clamped to `extent`."""
+
+    indices: View
+    stride: int
+    extent: int
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided window on a storage, in elements. An axis of length one has stride zero.
+
+    `dtype` may differ in sign from the storage's, which then holds each byte with its top bit
+    flipped: a dot instruction wants bytes of one sign, whichever the model has.
+    """
+
+    storage: Storage
+    dtype: str
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+    gathers: tuple[Gather, ...] = ()
+
+    @staticmethod
+    def dense(storage: Storage, shape: Sequence[int], dtype: str | None = None) -> View:
+        return View(storage, dtype or storage.dtype, (storage.size,), (1,)).map(
+            lambda flat: flat.reshape(shape)
+        )
+
+    @staticmethod
+    def of(array: np.ndarray) -> View:
+        return View.dense(constant_storage(array), array.shape, str(array.dtype))
+
+    @property
+    def shift(self) -> int:
+        """A stored value minus the value that it stands for."""
+        return {("uint8", "int8"): -128, ("int8", "uint8"): 128}.get(
+            (self.dtype, self.storage.dtype), 0
+        )
+
+    @property
+    def bytes(self) -> int:
+        distinct = prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return distinct * np.dtype(self.storage.dtype).itemsize
+
+    def is_contiguous(self, axis: int) -> bool:
+        return not self.gathers and (self.shape[axis] == 1 or self.strides[axis] == 1)
+
+    def varies(self, axis: int) -> bool:
+        return bool(self.strides[axis]) or any(g.indices.varies(axis) for g in self.gathers)
+
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> View:
+        """Apply a NumPy operation that makes a view. The array that it sees must not be read."""
+        before = np.lib.stride_tricks.as_strided(_ANYWHERE, self.shape, self.strides)
+        after = function(before)
+        return replace(
+            self,
+            shape=after.shape,
+            strides=tuple(s * (n > 1) for n, s in zip(after.shape, after.strides, strict=True)),
+            offset=self.offset + after.ctypes.data - before.ctypes.data,
+            gathers=tuple(replace(g, indices=g.indices.map(function)) for g in self.gathers),
+        )
+
+    def __getitem__(self, parts: tuple[slice, ...]) -> View:
+        return self.map(lambda array: array[parts])
+
+    def transpose(self, order: Sequence[int]) -> View:
+        return self.map(lambda array: array.transpose(order))
+
+    def broadcast(self, shape: Sequence[int]) -> View:
+        return self.map(lambda array: np.broadcast_to(array, shape))
+
+    def reshape(self, shape: Sequence[int]) -> View:
+        return self.map(lambda array: array.reshape(shape, copy=False))
+
+    def can_reshape(self, shape: Sequence[int]) -> bool:
+        try:
+            self.reshape(shape)
+        except ValueError:
+            return False
+        return True
+
+    def take(self, indices: View, axis: int) -> View:
+        """Gather along `axis`. `indices` has the result's shape."""
+        earlier = tuple(replace(g, indices=g.indices.take(indices, axis)) for g in self.gathers)
+        gather = (
+            (Gather(indices, self.strides[axis], self.shape[axis]),) if self.strides[axis] else ()
+        )
+        strides = (*self.strides[:axis], 0, *self.strides[axis + 1 :])
+        return replace(self, shape=indices.shape, strides=strides, gathers=earlier + gather)
+
+
+def merged_axes(views: Sequence[View], count: int) -> Shape:
+    """The views' first `count` axes, which they share, merged wherever every view allows it."""
+    shape = list(views[0].shape[:count])
+    for axis in reversed(range(count - 1)):
+        merged = [*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]]
+        if all(view.can_reshape((*merged, *view.shape[count:])) for view in views):
+            shape = merged
+    return tuple(shape)

@@ -1,0 +1,1 @@
+"""Operators that Relax lacks, each defined once in plain Relax arithmetic."""

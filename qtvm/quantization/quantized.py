@@ -1,0 +1,24 @@
+"""What quantizing a model gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import tvm
+
+from qtvm.quantization.widths import LayerWidths
+
+# Sees the module after each stage, with the stage's name, and hands it on.
+Stage = Callable[[str, tvm.IRModule], tvm.IRModule]
+
+
+@dataclass
+class Quantized:
+    # In QNN operators: what is built, and what stock TVM can run as the reference.
+    module: tvm.IRModule
+    # In floats, with the rounding of every tensor simulated.
+    simulated: tvm.IRModule
+    prepared: tvm.IRModule
+    layers: list[LayerWidths]
+    notes: list[str] = field(default_factory=list)
+    # What `qtvm.build` builds for unless it is told otherwise.
+    batch_size: int | None = None

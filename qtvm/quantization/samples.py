@@ -1,0 +1,80 @@
+"""Calibration data: read once, kept on disk, and replayed one sample at a time."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from qtvm.cache import digest
+from qtvm.errors import QtvmError
+from qtvm.ir.graph import Graph
+
+
+def as_arrays(batch: Any) -> tuple[np.ndarray, ...]:
+    """One batch, be it an array, a tensor, or a tuple or list of them, as a tuple of arrays."""
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    if not parts or not all(isinstance(part, np.ndarray | torch.Tensor) for part in parts):
+        found = ", ".join(type(part).__name__ for part in parts)
+        raise QtvmError(f"a batch must be an array, a tensor or a tuple of them, not [{found}]")
+    return tuple(x.numpy(force=True) if isinstance(x, torch.Tensor) else x for x in parts)
+
+
+class Samples:
+    """Neither the statistics nor the memory that they take depend on how data was batched."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with this object)
+        self._layout: list[tuple[tuple[int, ...], np.dtype]] = []
+        self._count, self.digest = 0, ""
+        for number, batch in enumerate(batches):
+            arrays = as_arrays(batch)
+            self._check(number, arrays)
+            for sample in zip(*arrays, strict=True):
+                self._file.writelines(part.tobytes() for part in sample)
+                self.digest = digest(self.digest, *map(np.asarray, sample))
+                self._count += 1
+        self._file.flush()
+        if not self._count:
+            raise QtvmError("there is no calibration data")
+
+    def __len__(self) -> int:
+        return self._count
+
+    def feed(self, graph: Graph, limit: int | None = None) -> Iterator[list[torch.Tensor]]:
+        """The inputs for each call of `graph`, which may take several samples at once."""
+        wanted = [(node.shape[1:], np.dtype(node.dtype)) for node in graph.inputs]
+        if wanted != self._layout:
+            raise QtvmError(
+                f"the model takes samples of {_show(wanted)}, not {_show(self._layout)}"
+            )
+        rows = graph.inputs[0].shape[0]
+        if self._count < rows:
+            raise QtvmError(f"the model takes {rows} samples at once, and there are {self._count}")
+        calls = self._count // rows
+        # A limit takes an even spread, since data is often sorted by class.
+        for call in np.linspace(0, calls - 1, min(limit or calls, calls)).round().astype(int):
+            samples = [self._read(call * rows + row) for row in range(rows)]
+            yield [torch.from_numpy(np.stack(parts)) for parts in zip(*samples, strict=True)]
+
+    def _read(self, index: int) -> list[np.ndarray]:
+        record = np.dtype([("", dtype, shape) for shape, dtype in self._layout])
+        data = os.pread(self._file.fileno(), record.itemsize, index * record.itemsize)
+        sample = np.frombuffer(data, record)[0]
+        return [sample[i] for i in range(len(self._layout))]
+
+    def _check(self, number: int, arrays: tuple[np.ndarray, ...]) -> None:
+        if len({array.shape[:1] for array in arrays}) > 1 or not arrays[0].ndim:
+            shapes = [list(array.shape) for array in arrays]
+            raise QtvmError(f"the inputs of batch {number} need one first axis, but are {shapes}")
+        layout = [(array.shape[1:], array.dtype) for array in arrays]
+        self._layout = self._layout or layout
+        if layout != self._layout:
+            earlier = f"earlier ones hold {_show(self._layout)}"
+            raise QtvmError(f"batch {number} holds samples of {_show(layout)}; {earlier}")
+
+
+def _show(layout: list[tuple[tuple[int, ...], np.dtype]]) -> str:
+    return ", ".join(f"{dtype} {list(shape)}" for shape, dtype in layout)

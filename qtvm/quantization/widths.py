@@ -1,0 +1,74 @@
+"""How many bits each layer gets."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from math import prod, sqrt
+
+from qtvm.errors import QtvmError
+from qtvm.ir.graph import Graph, Node
+from qtvm.quantization.prepare import has_constant_weights
+from qtvm.quantization.settings import QuantSettings
+
+EDGE_BITS = 8
+# The weights of one sign in a filter add up to about this share of (their count × the largest).
+TYPICAL_FILL = 0.15
+
+
+@dataclass(frozen=True)
+class LayerWidths:
+    name: str
+    weight_bits: int
+    # Of the tensor that the layer reads.
+    activation_bits: int
+
+    @property
+    def largest_weight(self) -> int:
+        return int(2 ** (self.weight_bits - 1) - 1)
+
+    def largest_code(self, layer: Node) -> int:
+        """Activations run from 0 to this.
+
+        Sixteen-bit operands cannot both use all of their range, since sums must fit int32.
+        They share what there is; `rounding` then makes the bound hold for the real weights.
+        """
+        if self.activation_bits < 16:
+            return int(2**self.activation_bits - 1)
+        product = 2**31 / (TYPICAL_FILL * prod(layer.args[1].shape[1:]))
+        return int(max(min(product / min(self.largest_weight, sqrt(product / 2)), 2**15 - 1), 256))
+
+
+def layer_widths(graph: Graph, settings: QuantSettings) -> dict[str, LayerWidths]:
+    layers = list(filter(has_constant_weights, graph))
+    for pattern in settings.layers:
+        if not any(fnmatchcase(layer.layer, pattern) for layer in layers):
+            known = ", ".join(layer.layer for layer in layers[:4])
+            raise QtvmError(
+                f"quant.layers[{pattern}] matches no layer; they are named {known}, ..."
+            )
+    edges = edge_layers(graph)
+    widths = {}
+    for layer in layers:
+        floor = EDGE_BITS if layer in edges else 0
+        bits = {
+            key: max(getattr(settings, key), floor) for key in ("weight_bits", "activation_bits")
+        }
+        widths[layer.layer] = LayerWidths(layer.layer, **bits | settings.overrides(layer.layer))
+    return widths
+
+
+def edge_layers(graph: Graph) -> set[Node]:
+    """The layers with no other before them, or none after."""
+    return _unpreceded(graph.nodes, "args") | _unpreceded(reversed(graph.nodes), "users")
+
+
+def _unpreceded(nodes: Iterable[Node], neighbours: str) -> set[Node]:
+    reached: set[Node] = set()
+    first = set()
+    for node in nodes:
+        if reached.intersection(getattr(node, neighbours)):
+            reached.add(node)
+        elif has_constant_weights(node):
+            reached.add(node)
+            first.add(node)
+    return first
