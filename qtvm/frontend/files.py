@@ -1,0 +1,113 @@
+"""Models in .pt2 and .onnx files, in float or already quantized."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import tvm
+
+from qtvm.errors import QtvmError
+from qtvm.frontend.batching import single_sample
+from qtvm.frontend.qdq import pair_quantizers
+
+# An input's dtype and shape, with None for each extent that the model leaves open.
+Signature = tuple[str, Sequence[int | None]]
+
+
+class Exported(Protocol):
+    """A computation that has left the framework's Python code behind."""
+
+    @property
+    def inputs(self) -> list[Signature]: ...
+
+    def to_relax(self, example: Sequence[np.ndarray]) -> tvm.IRModule: ...
+
+    def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]: ...
+
+
+def import_file(path: Path, batch: Sequence[np.ndarray] | None = None) -> tvm.IRModule:
+    """The file's model as a function of one sample. `batch` settles the sizes it leaves open."""
+    return import_exported(open_file(path), batch)
+
+
+def float_model(path: Path) -> torch.nn.Module:
+    """The file's model as its own runtime computes it, for batches of any size."""
+    return AnyBatch(open_file(path))
+
+
+def open_file(path: Path) -> Exported:
+    if not path.is_file():
+        raise QtvmError(f"there is no file {path}")
+    if path.suffix.lower() == ".onnx":
+        from qtvm.frontend.onnx_model import OnnxModel
+
+        return OnnxModel(path)
+    if path.suffix.lower() == ".pt2":
+        from qtvm.frontend.pt2 import Program, load_program
+
+        return Program(load_program(path))
+    raise QtvmError(
+        f"{path} is neither .onnx nor .pt2 (torch.export.save). "
+        "A checkpoint holds only weights, and needs its model's class"
+    )
+
+
+def import_exported(model: Exported, batch: Sequence[np.ndarray] | None = None) -> tvm.IRModule:
+    rows = _fixed_batch(model) or 1
+    if batch is not None:
+        _require_fit(model, [array.shape for array in batch])
+    example = []
+    for number, (dtype, (_, *extents)) in enumerate(model.inputs):
+        if batch is None and None in extents:
+            raise QtvmError(
+                f"input {number} of the model has the open shape {_describe(extents)}: "
+                "give an example batch"
+            )
+        shape: Any = extents if batch is None else batch[number].shape[1:]
+        example.append(np.zeros((rows, *shape), dtype))
+    return single_sample(pair_quantizers(model.to_relax(example)))
+
+
+class AnyBatch(torch.nn.Module):
+    """Feeds a model that was exported for one batch size in pieces, and fills the last."""
+
+    def __init__(self, exported: Exported) -> None:
+        super().__init__()
+        self.exported = exported
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
+        _require_fit(self.exported, [x.shape for x in inputs])
+        count = len(inputs[0])
+        rows = _fixed_batch(self.exported) or count
+        if rows == count:
+            outputs = self.exported.run(*inputs)
+        else:
+            pieces = torch.arange(count + -count % rows).clamp(max=count - 1).split(rows)
+            results = [self.exported.run(*(x[piece] for x in inputs)) for piece in pieces]
+            outputs = [torch.cat(parts)[:count] for parts in zip(*results, strict=True)]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _fixed_batch(model: Exported) -> int | None:
+    sizes = {shape[0] if shape else 0 for _, shape in model.inputs}
+    if len(sizes) != 1 or 0 in sizes:
+        raise QtvmError("every input of the model must have the batch as its first axis")
+    return sizes.pop()
+
+
+def _require_fit(model: Exported, shapes: Sequence[Sequence[int]]) -> None:
+    if len(shapes) != len(model.inputs):
+        raise QtvmError(f"the model takes {len(model.inputs)} inputs, not {len(shapes)}")
+    for (_, (_, *wanted)), (_, *given) in zip(model.inputs, shapes, strict=True):
+        if len(wanted) != len(given) or any(
+            a not in (None, b) for a, b in zip(wanted, given, strict=True)
+        ):
+            raise QtvmError(
+                f"the model was exported for samples of {_describe(wanted)}, not {_describe(given)}"
+            )
+
+
+def _describe(extents: Sequence[int | None]) -> str:
+    return "×".join("?" if extent is None else str(extent) for extent in extents)
