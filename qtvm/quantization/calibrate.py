@@ -22,8 +22,6 @@ from qtvm.quantization.widths import LayerWidths
 
 # 0 gives every channel the tensor's range, and 1 its own.
 BLENDS = (0.0, 0.3, 0.5, 0.7, 0.85, 1.0)
-# No channel's range is under this share of the tensor's: one that never fired may yet do so.
-NARROWEST = 1 / 128
 
 
 def calibrate(
@@ -57,10 +55,9 @@ class Calibrate(Rewriter):
         ]
 
         def trial(blend: float) -> tuple[float, np.ndarray]:
-            widest = _blended(seen.extremes[:, 0], blend)
-            kept = self._clip(distribution, widest)[:, None]
-            limits = widest * kept
-            error = distribution.error(limits) + _unseen_error(seen, blend, kept)
+            kept = self._clip(distribution, blend)[:, None]
+            limits = distribution.limits(blend) * kept
+            error = distribution.error(blend, kept)
             scale, _ = affine_grid(limits, distribution.largest_code)
             return error + sum(layer.weight_error(scale, seen) for layer in layers), limits
 
@@ -74,18 +71,6 @@ def affine_grid(limits: np.ndarray, largest_code: int) -> tuple[np.ndarray, np.n
     span = np.where(below + above > 1e-30, below + above, 1)
     zero_point = np.rint(below / span * largest_code)
     return span / largest_code, zero_point
-
-
-def _blended(extremes: np.ndarray, blend: float) -> np.ndarray:
-    whole = extremes.max(1, keepdims=True)
-    return np.asarray(np.maximum(extremes, whole * NARROWEST) ** blend * whole ** (1 - blend))
-
-
-def _unseen_error(seen: TensorStatistics, blend: float, kept: np.ndarray) -> float:
-    """What new samples will lose to clipping: what each channel's most extreme one would have."""
-    best, second = seen.extremes.swapaxes(0, 1)
-    with_it, without = (np.clip(best - _blended(x, blend) * kept, 0, None) for x in (best, second))
-    return float((without**2 - with_it**2).sum(0) @ seen.sensitivity / seen.samples)
 
 
 class _Reader:

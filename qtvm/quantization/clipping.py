@@ -1,11 +1,12 @@
 """How much of a tensor's range to keep: `minmax`, `percentile`, `kl` and `mse`.
 
-Each method gets candidate limits, [below zero, above zero][channel] as magnitudes, and answers
-with the fraction of them to keep on each side.
+Limits are magnitudes, as [below zero, above zero][channel]. A blend of 0 gives every channel the
+tensor's limits, and 1 its own. A method answers with the fraction of them to keep on each side.
 """
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -13,7 +14,12 @@ from qtvm.quantization.statistics import BINS, TensorStatistics
 
 PERCENTILE = 99.999
 KL_BINS = 2048
-FRACTIONS = np.geomspace(1, 1 / 32, 31)
+# `mse` narrows a range by such steps, or widens it to leave room for values not yet seen.
+STEP, MAX_STEPS = 2 ** (1 / 6), 36
+# No channel's range is under this share of the tensor's: one that never fired may yet do so.
+NARROWEST = 1 / 128
+# A feature that a new sample drives past its limit passes it in about this many pixels.
+PIXELS_PER_PEAK = 3
 EDGES = np.linspace(0, 1, BINS + 1) ** 2
 
 
@@ -35,8 +41,14 @@ class Distribution:
         bins = np.rint(np.sqrt(limits / self._magnitude).clip(0, 1) * BINS).astype(int)
         return np.take_along_axis(self._tails, bins[None, :, None], 2)[:, :, 0]
 
-    def error(self, limits: np.ndarray) -> float:
+    def limits(self, blend: float, rank: int = 0) -> np.ndarray:
+        extremes = self.statistics.extremes[:, rank]
+        whole = extremes.max(1, keepdims=True)
+        return np.asarray(np.maximum(extremes, whole * NARROWEST) ** blend * whole ** (1 - blend))
+
+    def error(self, blend: float, kept: np.ndarray) -> float:
         """The squared error that rounding and clipping add to the model's outputs in one call."""
+        limits = self.limits(blend) * kept
         count, total, squares = self._beyond(limits)
         relative = limits / self._magnitude
         clipping = (squares - 2 * relative * total + relative**2 * count).clip(0)
@@ -44,8 +56,11 @@ class Distribution:
         step = relative.sum(0) / self.largest_code
         sizable, _, their_squares = self._beyond(np.stack([step * self._magnitude / 2] * 2))
         rounding = (sizable - count).clip(0) * step**2 / 12 + self._tails[2, :, 0] - their_squares
-        by_channel = (clipping + rounding).sum(0) * self._magnitude**2
-        return float(by_channel @ self.statistics.sensitivity / self.statistics.samples)
+        # New samples will be clipped as each channel's most extreme one would, had it been unseen.
+        best = self.statistics.extremes[:, 0]
+        seen, unseen = ((best - x).clip(0) ** 2 for x in (limits, self.limits(blend, 1) * kept))
+        error = (clipping + rounding) * self._magnitude**2 + PIXELS_PER_PEAK * (unseen - seen)
+        return float(error.sum(0) @ self.statistics.sensitivity / self.statistics.samples)
 
     def pooled(self, limits: np.ndarray, fractions: np.ndarray) -> np.ndarray:
         """For each side, how many values of all channels lie within each fraction of the limits."""
@@ -65,18 +80,19 @@ class Distribution:
         return np.array(counts)
 
 
-def minmax(distribution: Distribution, limits: np.ndarray) -> np.ndarray:
+def minmax(distribution: Distribution, blend: float) -> np.ndarray:
     return np.ones(2)
 
 
-def percentile(distribution: Distribution, limits: np.ndarray) -> np.ndarray:
+def percentile(distribution: Distribution, blend: float) -> np.ndarray:
     fractions = np.geomspace(1e-4, 1, 512)
-    within = distribution.pooled(limits, fractions)
+    within = distribution.pooled(distribution.limits(blend), fractions)
     return fractions[np.argmax(within >= within[:, -1:] * PERCENTILE / 100, axis=1)]
 
 
-def kl(distribution: Distribution, limits: np.ndarray) -> np.ndarray:
+def kl(distribution: Distribution, blend: float) -> np.ndarray:
     """The clip whose quantized histogram diverges least from the clipped one."""
+    limits = distribution.limits(blend)
     histograms = np.diff(distribution.pooled(limits, np.linspace(0, 1, KL_BINS + 1)))
     shares = limits.sum(1) / max(limits.sum(), 1e-30)
     kept = []
@@ -96,20 +112,22 @@ def _divergence(histogram: np.ndarray, stop: int, levels: int) -> float:
     return float(p @ np.log(p / q))
 
 
-def mse(distribution: Distribution, limits: np.ndarray) -> np.ndarray:
+def mse(distribution: Distribution, blend: float) -> np.ndarray:
     """The clip that adds the least squared error to the outputs, one side after the other."""
-    kept = np.ones(2)
-    for side in np.argsort(-limits.sum(1)):
-        least = distribution.error(limits * kept[:, None])
-        for fraction in FRACTIONS[1:] if limits[side].any() else ():
-            trial = np.where(np.arange(2) == side, fraction, kept)
-            if (error := distribution.error(limits * trial[:, None])) > 2 * least:
+    kept, sizes = np.ones(2), distribution.limits(blend).sum(1)
+    least = distribution.error(blend, kept[:, None])
+    for side, ratio in product(np.argsort(-sizes), (1 / STEP, STEP)):
+        trial = kept.copy()
+        for _ in range(MAX_STEPS if sizes[side] else 0):
+            trial[side] *= ratio
+            error = distribution.error(blend, trial[:, None])
+            if error > 1.2 * least:
                 break
-            if error < least:
-                kept, least = trial, error
+            if error < 0.995 * least:
+                kept, least = trial.copy(), error
     return kept
 
 
-METHODS: dict[str, Callable[[Distribution, np.ndarray], np.ndarray]] = {
+METHODS: dict[str, Callable[[Distribution, float], np.ndarray]] = {
     method.__name__: method for method in (minmax, percentile, kl, mse)
 }

@@ -39,13 +39,6 @@ def layer_errors(quantized: Quantized, samples: Samples, limit: int = 8) -> list
     energies: dict[Node, np.ndarray] = defaultdict(lambda: np.zeros(3))
     counts: dict[Node, np.ndarray] = defaultdict(lambda: np.zeros(HISTOGRAM_BINS))
     edges = {layer: _edges(known[twin.args[0]]) for layer, twin in pairs.items()}
-    # Each rounded weight is computed once, not on every call.
-    for node in rounded.graph:
-        if node.op == "qnn.simulated_weight":
-            weight = rounded.operators[node](*map(rounded.constants.get, node.args))
-            rounded.constants[node] = weight
-            rounded.operators[node] = lambda *_, weight=weight: weight
-
     with torch.no_grad():
         for inputs in samples.feed(exact.graph, limit):
             floats, noisy = (

@@ -18,19 +18,34 @@ from qtvm.qnn.nn import window_taps
 Hook = Callable[[Node, Tensor], Tensor]
 
 
+def _unchanged(node: Node, tensor: Tensor) -> Tensor:
+    return tensor
+
+
 class Interpreter:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         operands = [*(arg for node in graph for arg in node.args), *graph.outputs]
         self.constants = {node: as_tensor(node) for node in operands if node.is_constant}
         self.operators = {node: operator(node) for node in graph}
+        # What depends on no input, such as rounded weights, is computed once.
+        self.variable_nodes = []
+        for node in graph:
+            if all(arg in self.constants for arg in node.args):
+                self.constants[node] = self.operators[node](*map(self.constants.get, node.args))
+            else:
+                self.variable_nodes.append(node)
 
-    def __call__(self, *inputs: Tensor, hook: Hook = lambda _, tensor: tensor) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor, hook: Hook = _unchanged) -> list[Tensor]:
         values = {node: hook(node, x) for node, x in zip(self.graph.inputs, inputs, strict=True)}
-        self.run(self.graph, values, hook)
-        return [values.get(node, self.constants.get(node)) for node in self.graph.outputs]  # type: ignore[misc]
+        self.run(self.variable_nodes, values, hook)
+        return [
+            values[node] if node in values else self.constants[node] for node in self.graph.outputs
+        ]
 
-    def run(self, nodes: Iterable[Node], values: dict[Node, Tensor], hook: Hook) -> None:
+    def run(
+        self, nodes: Iterable[Node], values: dict[Node, Tensor], hook: Hook = _unchanged
+    ) -> None:
         """Compute `nodes` into `values`, and drop each value after its last use."""
         for node in nodes:
             args = [values[arg] if arg in values else self.constants[arg] for arg in node.args]
@@ -38,6 +53,11 @@ class Interpreter:
             for arg in node.args:
                 if arg.users[-1] is node and arg not in self.graph.outputs:
                     values.pop(arg, None)
+
+
+def channels_last(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The layout in which torch convolves fastest, and reduces over pixels with no copy."""
+    return [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
 
 
 def as_tensor(constant: Node) -> Tensor:

@@ -1,5 +1,6 @@
 """Calibration data: read once, kept on disk, and replayed one sample at a time."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,10 @@ import torch
 from qtvm.cache import digest
 from qtvm.errors import QtvmError
 from qtvm.ir.graph import Graph
+
+OUTLIER_RATIO = 50
+
+log = logging.getLogger(__name__)
 
 
 def as_arrays(batch: Any) -> tuple[np.ndarray, ...]:
@@ -28,20 +33,22 @@ class Samples:
     def __init__(self, batches: Iterable[Any]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with this object)
         self._layout: list[tuple[tuple[int, ...], np.dtype]] = []
-        self._count, self.digest = 0, ""
+        self.digest = ""
+        peaks = []
         for number, batch in enumerate(batches):
             arrays = as_arrays(batch)
             self._check(number, arrays)
             for sample in zip(*arrays, strict=True):
                 self._file.writelines(part.tobytes() for part in sample)
                 self.digest = digest(self.digest, *map(np.asarray, sample))
-                self._count += 1
+                peaks.append([_peak(part) for part in sample])
         self._file.flush()
-        if not self._count:
+        if not peaks:
             raise QtvmError("there is no calibration data")
+        self._kept = _without_outliers(np.array(peaks))
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._kept)
 
     def feed(self, graph: Graph, limit: int | None = None) -> Iterator[list[torch.Tensor]]:
         """The inputs for each call of `graph`, which may take several samples at once."""
@@ -51,12 +58,12 @@ class Samples:
                 f"the model takes samples of {_show(wanted)}, not {_show(self._layout)}"
             )
         rows = graph.inputs[0].shape[0]
-        if self._count < rows:
-            raise QtvmError(f"the model takes {rows} samples at once, and there are {self._count}")
-        calls = self._count // rows
+        if len(self) < rows:
+            raise QtvmError(f"the model takes {rows} samples at once, and there are {len(self)}")
+        calls = len(self) // rows
         # A limit takes an even spread, since data is often sorted by class.
         for call in np.linspace(0, calls - 1, min(limit or calls, calls)).round().astype(int):
-            samples = [self._read(call * rows + row) for row in range(rows)]
+            samples = [self._read(self._kept[call * rows + row]) for row in range(rows)]
             yield [torch.from_numpy(np.stack(parts)) for parts in zip(*samples, strict=True)]
 
     def _read(self, index: int) -> list[np.ndarray]:
@@ -74,6 +81,22 @@ class Samples:
         if layout != self._layout:
             earlier = f"earlier ones hold {_show(self._layout)}"
             raise QtvmError(f"batch {number} holds samples of {_show(layout)}; {earlier}")
+
+
+def _peak(values: np.ndarray) -> float:
+    """Zero unless it is a finite float: NaN is an error, which calibration names."""
+    peak = float(np.abs(values).max()) if values.dtype.kind == "f" else 0
+    return peak if np.isfinite(peak) else 0
+
+
+def _without_outliers(peaks: np.ndarray) -> list[int]:
+    """A range wide enough for such a sample would leave all the others two or three bits."""
+    usual = [np.quantile(p[p > 0], 0.9, method="lower") if p.any() else 0 for p in peaks.T]
+    outliers = (peaks > OUTLIER_RATIO * np.array(usual)).any(1)
+    if outliers.any():
+        message = "Calibration leaves out samples %s: they hold values over %d times the usual"
+        log.warning(message, np.flatnonzero(outliers).tolist(), OUTLIER_RATIO)
+    return list(np.flatnonzero(~outliers).tolist())
 
 
 def _show(layout: list[tuple[tuple[int, ...], np.dtype]]) -> str:

@@ -13,7 +13,7 @@ from qtvm.errors import QtvmError
 from qtvm.ir.graph import Graph, Node
 from qtvm.ir.operators import channel_axis
 from qtvm.quantization.codes import QUANTIZER, varying_axes
-from qtvm.quantization.interpreter import Interpreter
+from qtvm.quantization.interpreter import Interpreter, channels_last
 from qtvm.quantization.prepare import has_constant_weights
 from qtvm.quantization.samples import Samples
 
@@ -105,7 +105,7 @@ def collect(graph: Graph, samples: Samples) -> Statistics:
             for number, inputs in enumerate(samples.feed(graph)):
                 try:
                     if not all(
-                        y.isfinite().all() for y in model(*_channels_last(inputs), hook=hook)
+                        y.isfinite().all() for y in model(*channels_last(inputs), hook=hook)
                     ):
                         raise _NotFinite
                 except _NotFinite:
@@ -185,7 +185,7 @@ def _squared_gradients(
     generator, calls = torch.Generator().manual_seed(0), 0
     with torch.inference_mode(False), torch.enable_grad():
         for inputs in samples.feed(model.graph, GRADIENT_SAMPLES):
-            outputs = [y for y in model(*_channels_last(inputs), hook=watch) if y.requires_grad]
+            outputs = [y for y in model(*channels_last(inputs), hook=watch) if y.requires_grad]
             torch.autograd.backward(
                 outputs, [torch.randn(y.shape, generator=generator) for y in outputs]
             )
@@ -206,11 +206,6 @@ def _as_rows(tensor: Tensor, axis: int | None) -> Tensor:
         if axis is None
         else tensor.movedim(axis, -1).reshape(-1, tensor.shape[axis])
     )
-
-
-def _channels_last(inputs: list[Tensor]) -> list[Tensor]:
-    """Torch's convolutions are faster so, and `_as_rows` then needs no copy."""
-    return [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in inputs]
 
 
 def _first_not_finite(model: Interpreter, inputs: list[Tensor], number: int) -> str:
