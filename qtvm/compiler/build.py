@@ -93,7 +93,7 @@ def lower(
     generic = any(map(needs_fallback, groups))
     # With enough samples each thread takes its own, and no thread ever waits for another.
     even = batch_size % target.threads == 0 or batch_size >= 16 * target.threads
-    independent = target.threads > 1 and even and not generic
+    independent = target.threads > 1 and even
     share = gcd(batch_size, batch_size // target.threads) if independent else batch_size
     samples = 1 if generic else _samples_at_once(groups, share)
     threads = 1 if independent else target.threads

@@ -5,7 +5,7 @@ takes one more, of int64 [steps + 1, 2], for the clock's seconds and nanoseconds
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -87,18 +87,17 @@ class _Writer:
         driver, code = self.driver, self.code
         steps = list(enumerate(driver.program.steps))
         if driver.independent:
-            with self._threads() as (worker, workers):
-                first, last = (tirx.Div((worker + i) * driver.rounds, workers) for i in (0, 1))
+            # A plain parallel loop, inside which TVM gives each thread its own call stack.
+            with code.loop(workers := driver.threads, kind=tirx.ForKind.PARALLEL) as worker:
+                first, last = (tir.quotient((worker + i) * driver.rounds, workers) for i in (0, 1))
                 with code.loop(last, first) as round_:
                     self._kernels(steps, round_, worker, workers)
         else:
             with code.loop(driver.rounds) as round_:
                 for generic, run in groupby(steps, lambda item: item[1].tensors is not None):
-                    if generic:
-                        self._generic(list(run))
-                    else:
-                        with self._threads() as (worker, workers):
-                            self._kernels(list(run), round_, worker, workers)
+                    # TVM's own functions start the threads themselves.
+                    with nullcontext((0, 1)) if generic else self._threads() as team:
+                        self._kernels(list(run), round_, *team)
         params = [self.weights, self.arena, *self.foreign.values(), *self.clock]
         return tirx.PrimFunc(params, code.body())
 
@@ -109,22 +108,19 @@ class _Writer:
         team = [tir.index(worker), tir.index(workers)] if together else [tir.index(0), tir.index(1)]
         for count, (i, step) in enumerate(steps, 1):
             with self._timed(i, worker):
+                if step.tensors is not None:
+                    tensors = [self._tensor(view, worker) for view in step.tensors]
+                    self.code.run(tirx.call_cpacked(f"__tvm_ffi_{step.symbol}", *tensors))
+                    continue
                 pointers = [self._pointer(storage, round_, worker) for storage in step.storages]
                 self.code.run(tirx.call_extern("void", step.symbol, *team, *pointers))
                 if together:
                     flags = tir.address(self.arena, 0)
                     self.code.run(tirx.call_extern("void", BARRIER, *team, tir.index(count), flags))
 
-    def _generic(self, steps: Sequence[tuple[int, Step]]) -> None:
-        for i, step in steps:
-            with self._timed(i, 0):
-                self.code.run(
-                    tirx.call_cpacked(step.symbol, *map(self._tensor, step.tensors or ()))
-                )
-
-    def _tensor(self, view: View) -> Expr:
+    def _tensor(self, view: View, worker: Index) -> Expr:
         shape = tirx.tvm_stack_make_shape(*map(tir.index, view.shape[1:]))
-        data, like = self._pointer(view.storage, 0, 0), tirx.const(0, view.dtype)
+        data, like = self._pointer(view.storage, 0, worker), tirx.const(0, view.dtype)
         return tirx.tvm_stack_make_array(data, shape, 0, len(view.shape) - 1, like, 0)
 
     def _pointer(self, storage: Storage, round_: Index, worker: Index) -> Expr:

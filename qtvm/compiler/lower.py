@@ -1,13 +1,15 @@
 """From a prepared or realized module to a program of kernels."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
 import tvm
 
 from qtvm.cache import digest
-from qtvm.compiler.fallback import scheduled
+from qtvm.compiler import fallback
 from qtvm.compiler.placement import channels_last, padding_of, vector_axis
 from qtvm.compiler.program import Program, Step
 from qtvm.compiler.tensors import Tensors, concat_parts
@@ -23,7 +25,7 @@ from qtvm.kernels.epilogue import Epilogue
 from qtvm.kernels.isa import InstructionSet
 from qtvm.kernels.matmul import matmul
 from qtvm.kernels.pooling import pool
-from qtvm.kernels.views import View
+from qtvm.kernels.views import Storage, View
 
 # Schedules as records, by the key of the workload that each is for.
 Schedules = Mapping[str, Mapping[str, Any]]
@@ -48,6 +50,14 @@ def needs_fallback(group: Group) -> bool:
     )
 
 
+def takes_trace(group: Group, samples: int) -> bool:
+    """Whether MetaSchedule may schedule the anchor's own definition, which is for one sample."""
+    anchor = group.anchor
+    if anchor is None or not is_anchor(anchor):
+        return needs_fallback(group)
+    return anchor.op not in LINEAR and anchor.args[0].dtype == "float32" and samples == 1
+
+
 class Lowering:
     def __init__(
         self,
@@ -61,7 +71,7 @@ class Lowering:
         self._groups, self._isa, self._threads, self._tuned = groups, isa, threads, tuned
         self._tensors = Tensors(graph, groups, isa, threads, samples)
         self._tuples: dict[Node, list[View]] = {}
-        self._defaults: dict[str, Any] = {}
+        self._chosen: dict[str, Any] = {}
 
     def run(self) -> Program:
         kernels: dict[str, Callable[[Group, Node], None]] = {
@@ -75,8 +85,8 @@ class Lowering:
         for group in self._groups:
             if group.anchor is None:
                 self._elementwise(group)
-            elif needs_fallback(group):
-                self._fallback(group.anchor)
+            elif takes_trace(group, self._tensors.samples):
+                self._operator(group, group.anchor, kernels.get(group.anchor.op))
             else:
                 kernels[group.anchor.op](group, group.anchor)
         return self._tensors.finish()
@@ -115,12 +125,15 @@ class Lowering:
     def _linear(self, group: Group, node: Node) -> None:
         conv = self._convolution(group, node)
         workload = self._workload(conv)
-        if workload in self._tuned:
-            schedule = schedules.from_record(self._tuned[workload])
-        else:
-            if workload not in self._defaults:
-                self._defaults[workload] = schedules.candidates(conv, self._isa, self._threads)[0]
-            schedule = self._defaults[workload]
+        record = self._tuned.get(workload)
+        if fallback.is_traced(record) and self._traced_linear(node, conv, workload):
+            return
+        if workload not in self._chosen:
+            # A record is trusted only while it is among the schedules that are exact here.
+            ranked = schedules.candidates(conv, self._isa, self._threads)
+            tuned = (s for s in ranked if record and schedules.to_record(s) == record)
+            self._chosen[workload] = next(tuned, ranked[0])
+        schedule = self._chosen[workload]
         views = [*conv.epilogue.views, conv.data]
         with self._tensors.step(node.layer, schedule.algorithm, views) as (kernel, step):
             schedule.emit(kernel, conv)
@@ -221,17 +234,63 @@ class Lowering:
             if (source := self._tensors.view(arg)) != part:
                 self._tensors.copy(node, source, part)
 
-    def _fallback(self, node: Node) -> None:
-        function, operands, results = scheduled(node, self._isa)
-        outputs = [self._tensors.plain(shape, dtype) for shape, dtype in results]
-        views = [*map(self._tensors.dense, operands), *outputs]
-        step = Step(
-            node.layer, f"generic {node.op}", function, [v.storage for v in views], tensors=views
-        )
+    def _operator(
+        self, group: Group, node: Node, kernel: Callable[[Group, Node], None] | None
+    ) -> None:
+        """TVM's definition under a tuned trace; else our kernel; else the definition by rule."""
+        tensors, steps = self._tensors, self._tensors.program.steps
+        first, workload = len(steps), fallback.operator_workload(node, self._isa, self._threads)
+        record, function = self._tuned.get(workload), None
+        if record or needs_fallback(group):
+            definition = fallback.define_operator(node)
+            function = definition.replayed(record)
+        schedule = dict(record) if record and function else None
+        if kernel and not function and not needs_fallback(group):
+            kernel(group, node)
+        else:
+            function = function or definition.spread(self._isa.lanes, self._threads)
+            outputs = [tensors.plain(shape, dtype) for shape, dtype in definition.results]
+            self._generic(node, function, [*map(tensors.dense, definition.operands), *outputs])
+            if needs_fallback(group):
+                self._tuples[node], tensors.views[node] = outputs, outputs[0]
+            else:
+                result = channels_last(outputs[0], vector_axis(node))
+                self._finish(node, self._epilogue(group), result)
+        for step in steps[first:]:
+            step.workload, step.schedule = workload, schedule
+
+    def _traced_linear(self, node: Node, conv: Convolution, workload: str) -> bool:
+        """MetaSchedule's loops for the sums, and then our epilogue. False if they do not apply."""
+        if conv.zero_point is not None:
+            return False
+        definition = fallback.define_convolution(conv, self._isa.lanes)
+        if not (function := definition.replayed(self._tuned[workload])):
+            return False
+        data, weights = definition.operands
+        if data.storage.is_foreign:  # and so not aligned as TVM's functions demand
+            aligned = View.dense(replace(data.storage, kind="arena"), data.shape)
+            data = self._tensors.copy(node, data, aligned)
+        ((shape, dtype),) = definition.results
+        sums = View.dense(Storage("arena", dtype, prod(shape)), (1, *shape))
+        step = self._generic(node, function, [data, weights, sums])
+        step.instruction, step.macs = self._isa.float_dot.name, conv.macs
+        for part in (step, self._finish(node, conv.epilogue, sums.reshape(conv.shape))):
+            part.workload, part.schedule = workload, dict(self._tuned[workload])
+        return True
+
+    def _generic(self, node: Node, function: tvm.tirx.PrimFunc, views: list[View]) -> Step:
+        storages = [view.storage for view in views]
+        step = Step(node.layer, f"generic {node.op}", function, storages, tensors=views)
         step.bytes = sum(view.bytes for view in views)
         self._tensors.program.steps.append(step)
-        self._tuples[node] = outputs
-        self._tensors.views[node] = outputs[0]
+        return step
+
+    def _finish(self, anchor: Node, epilogue: Epilogue, result: View) -> Step:
+        """An epilogue as a kernel of its own, for an anchor that has stored its `result`."""
+        epilogue = replace(epilogue, anchor=None, operands={**epilogue.operands, anchor: result})
+        with self._tensors.step(anchor.layer, "elementwise", epilogue.views) as (kernel, step):
+            elementwise(kernel, epilogue)
+        return step
 
 
 def _is_immediate(constant: Node) -> bool:
