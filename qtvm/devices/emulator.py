@@ -1,0 +1,76 @@
+"""qemu's model of an Arm CPU, as a device."""
+
+import platform
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from qtvm.compiler.model import CompiledModel
+from qtvm.compiler.runtime import why_not_here
+from qtvm.compiler.targets import Target
+from qtvm.compiler.toolchain import require_linker
+from qtvm.devices.remote import Remote
+from qtvm.devices.server import SERVER, install_server
+from qtvm.devices.tools import output_of, require_tool
+from qtvm.errors import QtvmError
+
+# Those that every qemu since 7.1 has. They refuse the instructions that the real CPU lacks.
+MODELS = {*(f"cortex-a{number}" for number in (35, 53, 57, 72, 76)), "neoverse-n1"}
+ANY_CPU = "max,sve=off"
+# An emulator has as many cores as a model asks for, so that its division of work is exercised.
+MIN_CORES = 16
+
+
+def require_qemu(target: Target) -> str:
+    if target.arch != "aarch64":
+        problem = why_not_here(target.arch, target.cpu_flags)
+        raise QtvmError(f"cannot run code for {target.cpu}: {problem}; set target.device")
+    return require_tool("qemu-aarch64", "qemu-user")
+
+
+def qemu_command(target: Target) -> list[str]:
+    """What to put before a program for `target`."""
+    return [require_qemu(target), "-L", str(sysroot(target)), "-cpu", _model(target)]
+
+
+def sysroot(target: Target) -> Path:
+    """The folder whose lib/ has the target's C library."""
+    if target.arch == platform.machine():
+        return Path("/")
+    command = [require_linker(target), "-print-file-name=ld-linux-aarch64.so.1"]
+    return Path(output_of(command, "looking for the C library").strip()).resolve().parents[1]
+
+
+def _model(target: Target) -> str:
+    return target.cpu if target.cpu in MODELS else ANY_CPU
+
+
+class Emulator(Remote):
+    emulated = True
+
+    def __init__(self, target: Target, options: Sequence[str] = ()) -> None:
+        """`options` are qemu's."""
+        self._target, qemu = target, qemu_command(target)
+        self._home = tempfile.TemporaryDirectory(prefix="qtvm-")
+        install_server(target, Path(self._home.name))
+        # Idle threads sleep at once: spinning would take real cores from those at work.
+        inside = ["env", "-C", self._home.name, "TVM_THREAD_POOL_SPIN_COUNT=0"]
+        name = f"qemu ({_model(target).partition(',')[0]})"
+        super().__init__(name, target, [*inside, *qemu, *options, f"./{SERVER}"])
+
+    def time(self, model: CompiledModel, *inputs: Any, seconds: float = 1) -> None:
+        return None
+
+    def profile(self, model: CompiledModel, *inputs: Any) -> None:
+        return None
+
+    def close(self) -> None:
+        super().close()
+        self._home.cleanup()
+
+    def _identify(self, probe: tvm.runtime.Module) -> tuple[int, set[str]]:
+        # Under qemu, /proc/cpuinfo may be this machine's.
+        return max(self._target.threads, MIN_CORES), set(self._target.cpu_flags)
