@@ -13,11 +13,17 @@ from qtvm.errors import QtvmError
 if TYPE_CHECKING:
     from qtvm.api import build, quantize
     from qtvm.compiler.model import load
+    from qtvm.quantization.relay.qconfig import qconfig
 
-__all__ = ["QtvmError", "build", "load", "quantize"]
+__all__ = ["QtvmError", "build", "load", "qconfig", "quantize"]
 
 # TVM and torch take seconds to import, and `--help` needs neither.
-_HOMES = {"build": "qtvm.api", "quantize": "qtvm.api", "load": "qtvm.compiler.model"}
+_HOMES = {
+    "build": "qtvm.api",
+    "quantize": "qtvm.api",
+    "load": "qtvm.compiler.model",
+    "qconfig": "qtvm.quantization.relay.qconfig",
+}
 
 
 def __getattr__(name: str) -> Any:

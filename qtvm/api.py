@@ -1,8 +1,11 @@
 """The Python interface."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import chain
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,39 +16,46 @@ from qtvm.compiler.build import build_module
 from qtvm.compiler.model import CompiledModel
 from qtvm.compiler.targets import resolve_target
 from qtvm.errors import QtvmError
+from qtvm.frontend.files import AnyBatch, Exported, import_exported, open_file
+from qtvm.frontend.pt2 import Program, is_exported, reexport
 from qtvm.frontend.pytorch import import_model
+from qtvm.frontend.qdq import pair_quantizers
 from qtvm.ir.graph import Graph
 from qtvm.quantization.faithfulness import require_faithful
+from qtvm.quantization.imported import float_module, is_quantized
 from qtvm.quantization.prepare import prepare
 from qtvm.quantization.quantize import Quantized, quantize_module
+from qtvm.quantization.relay.qconfig import scoped_settings
 from qtvm.quantization.samples import Samples, as_arrays
 from qtvm.quantization.settings import QuantSettings
 
+Model = torch.nn.Module | torch.export.ExportedProgram | tvm.IRModule | str | PathLike[str]
 
-def quantize(
-    model: torch.nn.Module | tvm.IRModule, batches: Iterable[Any], **settings: Any
-) -> Quantized:
+
+def quantize(model: Model, batches: Iterable[Any] | None = None, **settings: Any) -> Quantized:
     """Calibrate `model` on `batches` and realize it in integers.
 
-    A batch is an array or a tensor, or a tuple with one for each of the model's inputs; its first
-    axis counts the samples. `settings` are the fields of `QuantSettings`, such as `weight_bits`.
+    `model` is a torch module or program, a Relax module, or the path of a .pt2 or .onnx file.
+    One that is already quantized keeps its scales, and needs no batches.
+
+    A batch is an array or a tensor, or for several inputs a tuple of them or a dict by name; its
+    first axis counts the samples. `settings` are the fields of `QuantSettings`, such as
+    `weight_bits`. Inside `with qconfig(...)`, the scheme is Relay's.
     """
     known = [field.name for field in fields(QuantSettings)]
     if unknown := sorted(settings.keys() - known):
         raise QtvmError(f"unknown setting {unknown[0]}; there are {', '.join(known)}")
-    chosen = QuantSettings(**settings)
-    if isinstance(batches, np.ndarray | torch.Tensor):
+    chosen = QuantSettings(**scoped_settings() | settings)
+    if isinstance(batches, np.ndarray | torch.Tensor | Mapping):
         raise QtvmError("batches must be an iterable of batches; for a single one, pass [batch]")
-    remaining = map(as_arrays, batches)
-    if (first := next(remaining, None)) is None:
-        raise QtvmError("there is no calibration data")
-    if isinstance(model, torch.nn.Module):
-        prepared = prepare(import_model(model, first))
-        require_faithful(prepared, model, first)
-    else:
-        prepared = prepare(_require_module(model))
-    quantized = quantize_module(prepared, Samples(chain([first], remaining)), chosen)
-    return replace(quantized, batch_size=len(first[0]))
+    source = _opened(model)
+    remaining = (_in_order(batch, source) for batch in (() if batches is None else batches))
+    first = next(remaining, None)
+    prepared = _prepared(source, first)
+    if first is None:
+        return quantize_module(prepared, None, chosen)
+    samples = None if is_quantized(prepared) else Samples(chain([first], remaining))
+    return replace(quantize_module(prepared, samples, chosen), batch_size=len(first[0]))
 
 
 def build(
@@ -62,12 +72,51 @@ def build(
     if isinstance(model, Quantized):
         module, default = model.module, model.batch_size
     else:
-        module, default = prepare(_require_module(model)), None
+        module, default = float_module(_prepared(_require_module(model))), None
     rows = Graph(module).inputs[0].shape[0]
     batch_size = (default or rows) if batch_size is None else batch_size
     if batch_size % rows:
         raise QtvmError(f"the module takes {rows} samples at once, so not a batch of {batch_size}")
     return build_module(module, resolved, batch_size=batch_size // rows)
+
+
+def _opened(model: Model) -> torch.nn.Module | Exported | tvm.IRModule:
+    if isinstance(model, str | PathLike):
+        return open_file(Path(model).expanduser())
+    if isinstance(model, torch.export.ExportedProgram):
+        return Program(model)
+    if isinstance(model, torch.nn.Module):
+        return Program(reexport(model)) if is_exported(model) else model
+    return _require_module(model)
+
+
+def _in_order(batch: Any, model: Any) -> tuple[np.ndarray, ...]:
+    if not isinstance(batch, Mapping):
+        return as_arrays(batch)
+    if isinstance(model, torch.nn.Module):
+        names = list(inspect.signature(model.forward).parameters)[: len(batch)]
+    elif isinstance(model, tvm.IRModule):
+        names = [node.name for node in Graph(model).inputs]
+    else:
+        names = list(model.inputs)
+    if batch.keys() != set(names):
+        raise QtvmError(f"the model's inputs are named {names}, not {list(batch)}")
+    return as_arrays([batch[name] for name in names])
+
+
+def _prepared(model: Any, batch: Sequence[np.ndarray] | None = None) -> tvm.IRModule:
+    if isinstance(model, tvm.IRModule):
+        return prepare(pair_quantizers(model))
+    if not isinstance(model, torch.nn.Module):
+        prepared, model = prepare(import_exported(model, batch)), AnyBatch(model)
+    elif batch is not None:
+        prepared = prepare(import_model(model, batch))
+    else:
+        raise QtvmError("there is no calibration data; a torch module needs at least one batch")
+    # In a quantized model, the last bit of a float sum can move a value by a whole step.
+    if batch is not None and not is_quantized(prepared):
+        require_faithful(prepared, model, batch)
+    return prepared
 
 
 def _require_module(model: object) -> tvm.IRModule:

@@ -8,6 +8,7 @@ from tvm import relax
 from qtvm.errors import QtvmError
 from qtvm.ir.builder import Rewriter, emit
 from qtvm.ir.graph import Expr, Graph, Node, shape_of
+from qtvm.qnn import ops
 
 
 def single_sample(module: tvm.IRModule) -> tvm.IRModule:
@@ -72,6 +73,9 @@ class _SingleSample(Rewriter):
             if spread or node.shape[axis] % (self._outside[node] * self._rows):
                 raise ValueError("the samples are spread over several axes")
             return emit(relax.op.reshape(self.tensor(source), self._shrunk(node, axis)))
+        if node.op.startswith("qnn."):  # a composite is defined anew for each shape
+            define = getattr(ops, node.op.removeprefix("qnn."))
+            return define(*map(self.tensor, node.args), **node.attrs)
         if node.op == "broadcast_to":
             return emit(relax.op.broadcast_to(self.tensor(source), self._shrunk(node, axis - rank)))
         if node.op == "strided_slice" and node.shape[axis] == source.shape[axis]:

@@ -10,7 +10,6 @@ import tvm
 
 from qtvm.errors import QtvmError
 from qtvm.frontend.batching import single_sample
-from qtvm.frontend.qdq import pair_quantizers
 
 # An input's dtype and shape, with None for each extent that the model leaves open.
 Signature = tuple[str, Sequence[int | None]]
@@ -20,7 +19,7 @@ class Exported(Protocol):
     """A computation that has left the framework's Python code behind."""
 
     @property
-    def inputs(self) -> list[Signature]: ...
+    def inputs(self) -> dict[str, Signature]: ...
 
     def to_relax(self, example: Sequence[np.ndarray]) -> tvm.IRModule: ...
 
@@ -55,19 +54,19 @@ def open_file(path: Path) -> Exported:
 
 
 def import_exported(model: Exported, batch: Sequence[np.ndarray] | None = None) -> tvm.IRModule:
-    rows = _fixed_batch(model) or 1
+    rows = fixed_batch(model) or 1
     if batch is not None:
         _require_fit(model, [array.shape for array in batch])
     example = []
-    for number, (dtype, (_, *extents)) in enumerate(model.inputs):
+    for number, (name, (dtype, (_, *extents))) in enumerate(model.inputs.items()):
         if batch is None and None in extents:
             raise QtvmError(
-                f"input {number} of the model has the open shape {_describe(extents)}: "
+                f"input {name} of the model has the open shape {_describe(extents)}: "
                 "give an example batch"
             )
         shape: Any = extents if batch is None else batch[number].shape[1:]
         example.append(np.zeros((rows, *shape), dtype))
-    return single_sample(pair_quantizers(model.to_relax(example)))
+    return single_sample(model.to_relax(example))
 
 
 class AnyBatch(torch.nn.Module):
@@ -80,7 +79,7 @@ class AnyBatch(torch.nn.Module):
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
         _require_fit(self.exported, [x.shape for x in inputs])
         count = len(inputs[0])
-        rows = _fixed_batch(self.exported) or count
+        rows = fixed_batch(self.exported) or count
         if rows == count:
             outputs = self.exported.run(*inputs)
         else:
@@ -90,8 +89,8 @@ class AnyBatch(torch.nn.Module):
         return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _fixed_batch(model: Exported) -> int | None:
-    sizes = {shape[0] if shape else 0 for _, shape in model.inputs}
+def fixed_batch(model: Exported) -> int | None:
+    sizes = {shape[0] if shape else 0 for _, shape in model.inputs.values()}
     if len(sizes) != 1 or 0 in sizes:
         raise QtvmError("every input of the model must have the batch as its first axis")
     return sizes.pop()
@@ -100,7 +99,7 @@ def _fixed_batch(model: Exported) -> int | None:
 def _require_fit(model: Exported, shapes: Sequence[Sequence[int]]) -> None:
     if len(shapes) != len(model.inputs):
         raise QtvmError(f"the model takes {len(model.inputs)} inputs, not {len(shapes)}")
-    for (_, (_, *wanted)), (_, *given) in zip(model.inputs, shapes, strict=True):
+    for (_, (_, *wanted)), (_, *given) in zip(model.inputs.values(), shapes, strict=True):
         if len(wanted) != len(given) or any(
             a not in (None, b) for a, b in zip(wanted, given, strict=True)
         ):

@@ -20,7 +20,8 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter, _get_conver
 from qtvm.errors import QtvmError
 from qtvm.frontend.files import Signature
 from qtvm.frontend.onnx_converters import CONVERTERS, KEPT_FOR_REALIZE
-from qtvm.frontend.pytorch import _Naming
+from qtvm.frontend.pytorch import Naming
+from qtvm.frontend.qdq import pair_quantizers
 from qtvm.ir.builder import constant
 from qtvm.ir.graph import Expr, Graph, shape_of
 
@@ -45,14 +46,14 @@ class OnnxModel:
         }
 
     @cached_property
-    def inputs(self) -> list[Signature]:
-        return [
-            (
+    def inputs(self) -> dict[str, Signature]:
+        return {
+            name: (
                 onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name,
                 [dim.dim_value if dim.dim_value > 0 else None for dim in kind.shape.dim],
             )
-            for kind in self._inputs.values()
-        ]
+            for name, kind in self._inputs.items()
+        }
 
     def to_relax(self, example: Sequence[np.ndarray]) -> tvm.IRModule:
         model = self._model
@@ -66,7 +67,7 @@ class OnnxModel:
                 raise QtvmError(f"cannot read {self._path}'s opset {opset}: {error}") from error
         importer = _Importer(dict(zip(self._inputs, example, strict=True)))
         module = importer.from_onnx(model.graph, max(opset, OLDEST_OPSET))
-        return _Naming(Graph(module), importer.layers).run()
+        return pair_quantizers(Naming(Graph(module), importer.layers).run())
 
     def run(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         feed = {name: x.numpy() for name, x in zip(self._inputs, inputs, strict=True)}

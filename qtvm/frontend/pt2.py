@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -39,19 +39,19 @@ class Program:
         self._program = program
 
     @cached_property
-    def inputs(self) -> list[Signature]:
-        names = self._program.graph_signature.user_inputs
-        values = [node.meta.get("val") for node in self._program.graph.nodes if node.name in names]
-        if len(values) != len(names) or not all(isinstance(x, torch.Tensor) for x in values):
-            raise QtvmError("the program takes an input that is not a tensor")
-        return [
-            (str(x.dtype).removeprefix("torch."), [n if type(n) is int else None for n in x.shape])
-            for x in values
-        ]
+    def inputs(self) -> dict[str, Signature]:
+        values = {node.name: node.meta.get("val") for node in self._program.graph.nodes}
+        found: dict[str, Signature] = {}
+        for name in self._program.graph_signature.user_inputs:
+            if not isinstance(value := values.get(name), torch.Tensor):
+                raise QtvmError(f"the program takes an input that is not a tensor: {name}")
+            shape = [extent if type(extent) is int else None for extent in value.shape]
+            found[str(name)] = str(value.dtype).removeprefix("torch."), shape
+        return found
 
     def to_relax(self, example: Sequence[np.ndarray]) -> tvm.IRModule:
         program = self._program
-        if any(None in shape for _, shape in self.inputs):
+        if any(None in shape for _, shape in self.inputs.values()):
             args, kwargs = self._arguments([torch.from_numpy(array) for array in example])
             try:
                 program = torch.export.export(self._module, args, kwargs)
@@ -71,6 +71,21 @@ class Program:
 
     def _arguments(self, inputs: Sequence[torch.Tensor]) -> Any:
         return tree_unflatten(inputs, self._program.call_spec.in_spec)
+
+
+def reexport(module: torch.fx.GraphModule) -> ExportedProgram:
+    """A module that came from a program, as PT2E's results do, only runs on its old shapes."""
+    values = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    sizes = ([n if type(n) is int else n.node.hint for n in x.shape] for x in values)
+    example = (torch.zeros(size, dtype=x.dtype) for size, x in zip(sizes, values, strict=True))
+    return torch.export.export(module, tuple(example))
+
+
+def is_exported(module: torch.nn.Module) -> TypeGuard[torch.fx.GraphModule]:
+    if not isinstance(module, torch.fx.GraphModule):
+        return False
+    inputs = module.graph.find_nodes(op="placeholder")
+    return all(isinstance(node.meta.get("val"), torch.Tensor) for node in inputs)
 
 
 def load_program(path: Path) -> ExportedProgram:

@@ -14,7 +14,7 @@ from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from qtvm.errors import QtvmError
-from qtvm.frontend.converters import CONVERTERS
+from qtvm.frontend import converters, qdq, torch_qdq
 from qtvm.ir.builder import Rewriter
 from qtvm.ir.graph import Expr, Graph, Node
 
@@ -39,7 +39,7 @@ def import_program(program: ExportedProgram) -> tvm.IRModule:
     if decompositions := importer.decompositions(program):
         program = program.run_decompositions(decompositions)
     module = importer.from_exported_program(program, False, True, False, None)
-    return _Naming(Graph(module), importer.layers).run()
+    return qdq.pair_quantizers(Naming(Graph(module), importer.layers).run())
 
 
 @contextmanager
@@ -72,7 +72,8 @@ class _Importer(ExportedProgramImporter):
     def __init__(self) -> None:
         super().__init__()
         self.layers: dict[str, str] = {}
-        ours = {name: (lambda node, f=f: f(self, node)) for name, f in CONVERTERS.items()}
+        added = converters.CONVERTERS | torch_qdq.CONVERTERS
+        ours = {name: (lambda node, f=f: f(self, node)) for name, f in added.items()}
         self.convert_map: dict[str, Any] = {
             name: (lambda node, f=f: self._convert(f, node))
             for name, f in (self.convert_map | ours).items()
@@ -106,7 +107,9 @@ class _Importer(ExportedProgramImporter):
         return result
 
 
-class _Naming(Rewriter):
+class Naming(Rewriter):
+    """Names each variable after its layer. `results` has the layers of some, by their old names."""
+
     def __init__(self, graph: Graph, results: dict[str, str]) -> None:
         super().__init__(graph)
         # One torch operator may become several bindings, of which only the last is on record.

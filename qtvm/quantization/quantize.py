@@ -5,8 +5,12 @@ from collections.abc import Callable
 import tvm
 
 from qtvm.cache import NO_CACHE, Cache
+from qtvm.errors import QtvmError
 from qtvm.quantization.affine import quantize_affine
+from qtvm.quantization.imported import is_quantized, quantize_imported
 from qtvm.quantization.quantized import Quantized
+from qtvm.quantization.relay.qconfig import QConfig
+from qtvm.quantization.relay.scheme import quantize_relay
 from qtvm.quantization.samples import Samples
 from qtvm.quantization.settings import QuantSettings
 
@@ -15,15 +19,28 @@ Dump = Callable[[str, tvm.IRModule], None]
 
 def quantize_module(
     prepared: tvm.IRModule,
-    samples: Samples,
+    samples: Samples | None,
     settings: QuantSettings,
     *,
     cache: Cache = NO_CACHE,
     dump: Dump | None = None,
 ) -> Quantized:
+    """`samples` may be None where nothing is calibrated."""
+
     def stage(name: str, module: tvm.IRModule) -> tvm.IRModule:
         if dump:
             dump(name, module)
         return module
 
+    if is_quantized(prepared):
+        if settings != QuantSettings():
+            raise QtvmError(
+                "the model is already quantized and keeps its own scales and widths, "
+                "so it takes no quantization settings"
+            )
+        return quantize_imported(prepared, stage)
+    if settings.scheme == "relay":
+        return quantize_relay(prepared, samples, QConfig.of(settings.qconfig), cache, stage)
+    if samples is None:
+        raise QtvmError("there is no calibration data")
     return quantize_affine(prepared, samples, settings, cache, stage)

@@ -1,0 +1,1 @@
+"""The scheme of `relay.quantize`: symmetric, per tensor, rescaled in fixed point."""
