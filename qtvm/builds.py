@@ -18,12 +18,17 @@ from qtvm.compiler.targets import Target, resolve_target
 from qtvm.config import Config
 from qtvm.datasets.dataset import Dataset
 from qtvm.evaluation.engines import Engine
+from qtvm.evaluation.torch_engine import torch_threads
 from qtvm.files import write_atomically
 from qtvm.frontend.models import Classifier
 from qtvm.ir.module import deserialize, serialize
+from qtvm.machine import usable_cores
 from qtvm.quantization.diagnosis import layer_errors
+from qtvm.quantization.faithfulness import require_faithful
+from qtvm.quantization.imported import float_module, is_quantized
 from qtvm.quantization.prepare import prepare
-from qtvm.quantization.quantize import Quantized, quantize_module
+from qtvm.quantization.quantize import quantize_module
+from qtvm.quantization.quantized import Quantized
 from qtvm.quantization.samples import Samples
 from qtvm.stages import Stages
 
@@ -87,7 +92,12 @@ class Builds:
             with self.stages("import", "Importing into Relax"):
                 module = self.model.to_relax()
                 self._dump("imported", module)
-                return serialize(prepare(module))
+                prepared = prepare(module)
+                if not is_quantized(prepared):
+                    paths = (self.dataset.calibration or self.dataset.scored)[:2]
+                    images = self.model.preprocessing.load_all(paths)
+                    require_faithful(prepared, self.model.network, [images])
+                return serialize(prepared)
 
         module = deserialize(self._shortcuts.fetch("import", self.model.digest, import_and_prepare))
         self._dump("prepared", module)
@@ -102,7 +112,11 @@ class Builds:
     @cached_property
     def _quantized(self) -> Quantized:
         prepared, count = self._prepared, len(self.dataset.calibration)
-        with self.stages("quantize", f"Quantizing, with {count} calibration images"):
+        with (
+            self.stages("quantize", f"Quantizing, with {count} calibration images"),
+            # torch's sums depend on its threads, which must not vary with the job or its launcher.
+            torch_threads(usable_cores()),
+        ):
             dump = self._dump if self.dump_folder else None
             settings = self.config.quant
             return quantize_module(prepared, self._samples, settings, cache=self.cache, dump=dump)
@@ -134,7 +148,7 @@ class Builds:
         folder = self.scratch / key
 
         def compile_and_pack() -> bytes:
-            module = self._prepared if is_float else self._quantized.module
+            module = float_module(self._prepared) if is_float else self._quantized.module
             dump_dir = self.dump_folder and self.dump_folder / f"{name}-{target.name}"
             with self.stages(f"build_{name}", f"Compiling {name} for {target.cpu}"):
                 compiled = build_module(

@@ -11,6 +11,7 @@ from qtvm.errors import QtvmError
 
 def log_progress() -> None:
     """Send qtvm's own messages to stderr. Only commands call this; importing qtvm does not."""
+    logging.getLogger().setLevel(logging.WARNING)  # Hydra lets the libraries' chatter through
     log = logging.getLogger("qtvm")
     if not log.handlers:
         log.addHandler(logging.StreamHandler())

@@ -107,9 +107,7 @@ def score(
     tallies = {engine.name: Tally() for engine in engines}
     first, last = engines[0], engines[-1]
     contents = ""
-    with tqdm(
-        desc="Scoring", total=len(dataset.scored), unit="image", leave=False, disable=not progress
-    ) as bar:
+    with tqdm(desc="Scoring", total=len(dataset.scored), unit="image", disable=not progress) as bar:
         for chunk in _chunks(len(dataset.scored), preprocessing, first.batch_size):
             paths = dataset.scored[chunk]
             labels = dataset.labels[chunk] if dataset.labels else None

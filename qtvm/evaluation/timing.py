@@ -17,6 +17,7 @@ from qtvm.evaluation.engines import Engine, Runner
 from qtvm.isolation import run_isolated
 
 _MIN_RUNS = 10
+_PEAK_TRIES = 3
 _WARM_UP_RUNS = 3
 _WARM_UP_SHARE = 0.2
 # Enough to draw the distribution; the statistics use every run.
@@ -103,8 +104,10 @@ def _measure(reopen: Callable[[], Runner], batch: np.ndarray, seconds: float) ->
 def _peaks(target: Any) -> dict[str, Any]:
     from qtvm.compiler import peak
 
-    peaks = peak.measure_peaks(target)
-    return {"macs_per_second": peaks.macs_per_second, "bytes_per_second": peaks.bytes_per_second}
+    # Another program can only lower a peak, and a low one would stay in the cache.
+    tries = [peak.measure_peaks(target) for _ in range(_PEAK_TRIES)]
+    rates = {name: max(t.macs_per_second[name] for t in tries) for name in tries[0].macs_per_second}
+    return {"macs_per_second": rates, "bytes_per_second": max(t.bytes_per_second for t in tries)}
 
 
 def _repeat(call: Callable[[], object], runs: int, seconds: float) -> list[float]:

@@ -1,5 +1,7 @@
 """The model as PyTorch runs it, eagerly and in float: the reference for the other engines."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -17,7 +19,7 @@ def torch_engine(
 ) -> Engine:
     return Engine(
         name="torch",
-        run=partial(_run_on_copy, _runner(model.network, threads)),
+        run=partial(_run_beside_others, model.network, threads),
         batch_size=batch_size,
         threads=threads,
         # torch picks its kernels, and so its rounding, by the CPU, the batch and the threads.
@@ -27,20 +29,27 @@ def torch_engine(
     )
 
 
-def _runner(network: torch.nn.Module, threads: int) -> Runner:
-    torch.set_num_threads(threads)
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
-    @torch.inference_mode()
-    def run(images: np.ndarray) -> np.ndarray:
-        return network(torch.from_numpy(images)).numpy()
 
-    return run
+@torch.inference_mode()
+def _run(network: torch.nn.Module, images: np.ndarray) -> np.ndarray:
+    return network(torch.from_numpy(images)).numpy()
 
 
-def _run_on_copy(run: Runner, images: np.ndarray) -> np.ndarray:
-    # The engines share the decoded images, and a model may change its input in place.
-    return run(images.copy())
+def _run_beside_others(network: torch.nn.Module, threads: int, images: np.ndarray) -> np.ndarray:
+    with torch_threads(threads):
+        # The engines share the decoded images, and a model may change its input in place.
+        return _run(network, images.copy())
 
 
 def _reopen(settings: ModelSettings, instantiate: Instantiate | None, threads: int) -> Runner:
-    return _runner(load_classifier(settings, instantiate).network, threads)
+    torch.set_num_threads(threads)
+    return partial(_run, load_classifier(settings, instantiate).network)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, infer_imagenet_subset
+from tvm import IRModule
 
 from qtvm.cache import digest
 from qtvm.datasets.classes import Classes
@@ -19,10 +20,10 @@ from qtvm.datasets.label_lists import read_text
 from qtvm.errors import QtvmError
 from qtvm.frontend import zoos
 from qtvm.frontend.checkpoints import load_checkpoint
+from qtvm.frontend.files import AnyBatch, import_file, open_file
+from qtvm.frontend.pytorch import import_model
 from qtvm.frontend.settings import ModelSettings
-
-if TYPE_CHECKING:
-    from tvm import IRModule
+from qtvm.ir.module import fingerprint
 
 # Builds what a mapping with a `_target_` describes: Hydra's `instantiate`.
 Instantiate = Callable[[dict[str, Any]], object]
@@ -45,21 +46,15 @@ class Classifier:
             return Path(self.settings.path).expanduser().stat().st_size
         return sum(tensor.nbytes for tensor in _tensors(self.network).values())
 
-    def to_relax(self) -> "IRModule":
+    def to_relax(self) -> IRModule:
         if self.settings.path:
-            from qtvm.frontend.files import import_file
-
-            return import_file(Path(self.settings.path).expanduser())
-        from qtvm.frontend.pytorch import import_model
-
+            return import_file(Path(self.settings.path).expanduser(), [self.example])
         return import_model(self.network, [self.example])
 
     @cached_property
     def digest(self) -> str:
         """Changes with the weights, the computation and the input's shape."""
         if self.settings.path:  # not the file's bytes: ONNX may keep its weights in other files
-            from qtvm.ir.module import fingerprint
-
             return fingerprint(self.to_relax())
         tensors = _tensors(self.network)
         # A zoo's code is fixed by its version, which the cache adds. A user's may change any time.
@@ -84,8 +79,7 @@ def load_classifier(settings: ModelSettings, instantiate: Instantiate | None = N
         network, known = _create(settings, len(names) or settings.num_classes, instantiate)
     if settings.checkpoint:
         load_checkpoint(network, Path(settings.checkpoint).expanduser())
-    if settings.source != "file":  # an exported module is in its final mode, and refuses eval()
-        network.eval()
+    network.eval()
     for name, tensor in network.named_parameters():
         if not tensor.isfinite().all():
             raise QtvmError(f"The weights {name} hold NaN or infinity")
@@ -114,9 +108,10 @@ def _create(
     if settings.source == "torchvision":
         return zoos.from_torchvision(settings, num_classes)
     if settings.path:
-        from qtvm.frontend.files import float_model
-
-        return float_model(Path(settings.path).expanduser()), {}
+        exported = open_file(Path(settings.path).expanduser())
+        _, (_, *sample) = exported.inputs[0]
+        is_image = len(sample) == 3 and sample[0] in (1, 3) and None not in sample
+        return AnyBatch(exported), {"input_size": sample if is_image else None}
     assert instantiate is not None, "a custom model needs `instantiate`"
     target = settings.factory["_target_"]
     try:

@@ -52,7 +52,10 @@ def precision(quant: dict[str, Any]) -> str:
 
 def engine_title(result: Result, engine: str) -> str:
     quantized = f"TVM {precision(result['config']['quant'])}"
-    return {"torch": "torch fp32", "tvm_fp32": "TVM fp32"}.get(engine, quantized)
+    # The reference for an ONNX file is that format's own runtime.
+    is_onnx = (result["config"]["model"]["path"] or "").lower().endswith(".onnx")
+    reference = "ONNX Runtime" if is_onnx else "torch fp32"
+    return {"torch": reference, "tvm_fp32": "TVM fp32"}.get(engine, quantized)
 
 
 def conditions(result: Result) -> str:

@@ -22,6 +22,7 @@ from qtvm.report.records import Result
 
 Arguments = ParamSpec("Arguments")
 INK, GREY, BLUE, ORANGE, RED = "#1c2430", "#98a2b3", "#2563eb", "#d97706", "#c2321f"
+_LAYER, _WORST = "#c7d7fe", "#fbbf77"
 _SERIES = (BLUE, ORANGE, "#0d9488", "#9333ea", RED, INK)
 _ENGINE_COLOURS = {"torch": GREY, "tvm_fp32": "#475467", "tvm_quantized": BLUE}
 METRICS = {"top1": "Top-1", "agreement": "Agreement with float", "sqnr_db": "Logit SQNR, dB"}
@@ -45,6 +46,7 @@ _STYLE: dict[Any, Any] = {
     "ytick.color": "#475467",
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
+    "figure.constrained_layout.wspace": 0.06,
 }
 
 
@@ -67,7 +69,7 @@ def latencies(result: Result) -> Figure:
     figure = Figure((10.6, 0.75 + 0.55 * len(timed)))
     axes, jitter = figure.subplots(), np.random.default_rng(0)
     # Pauses of the machine would squeeze everything else into a corner.
-    limit = 1.3 * max(latency["p90"] for latency in timed.values())
+    limit = 1.25 * max(min(latency["p90"], 1.5 * latency["median"]) for latency in timed.values())
     for row, (name, latency) in enumerate(timed.items()):
         samples, median = np.minimum(latency["samples"], limit), latency["median"]
         colour = _ENGINE_COLOURS[name]
@@ -94,11 +96,11 @@ def layer_errors(errors: list[dict[str, Any]], worst: list[dict[str, Any]]) -> F
         [error[key] if error[key] < 120 else math.nan for error in errors]
         for key in ("local_sqnr_db", "sqnr_db")
     )
-    colours = [RED if error in worst else "#c7d7fe" for error in errors]
+    colours = [_WORST if error in worst else _LAYER for error in errors]
     axes.bar(range(len(errors)), own, color=colours)
     axes.plot(total, "o-", color=INK, ms=3, lw=1.2, label="In the network, with earlier error")
-    axes.fill([], [], color="#c7d7fe", label="The layer's own rounding")
-    axes.fill([], [], color=RED, label="The worst layers")
+    axes.fill([], [], color=_LAYER, label="The layer's own rounding")
+    axes.fill([], [], color=_WORST, label="The worst layers")
     step = math.ceil(len(errors) / 36)
     names = [_shortened(error["name"], 22) for error in errors[::step]]
     axes.set_xticks(range(0, len(errors), step), names, rotation=40, ha="right", size=8)
@@ -148,10 +150,12 @@ def trade_offs(comparison: Comparison, metric: str) -> Figure:
             axes.step(*line.T, where="post", color=BLUE, linewidth=1.2, alpha=0.6)
         best = {row.number for row in front}
         for number, point in sorted(points.items(), key=lambda item: item[0] in best):
-            axes.plot(*point, "o", ms=14, color=BLUE if number in best else GREY, mec="white")
-            axes.annotate(str(number), point, ha="center", va="center_baseline", c="white", size=8)
-        axes.set_xlabel(title)
+            dot = {"boxstyle": "circle", "fc": BLUE if number in best else GREY, "ec": "white"}
+            axes.text(*point, str(number), ha="center", va="center", c="white", size=8, bbox=dot)
+        axes.update_datalim(list(points.values()))
         axes.margins(0.08, 0.1)
+        # From zero, so that a difference within the noise looks like one.
+        axes.set(xlabel=title, xlim=(0, 1.1 * max(x for x, _ in points.values())))
         _label_metric(axes, metric)
     for unused in figure.axes[len(fronts) :]:
         unused.set_axis_off()

@@ -19,13 +19,13 @@ def print_run(result: Result, folder: Path) -> None:
     for warning in result["warnings"]:
         console.print(f"Warning: {warning}\n", style="bold red", soft_wrap=True)
     console.print(f"{result['model']['title']} on {formats.conditions(result)}", style="bold")
-    table = _table()
+    table = _table(padding=1)
     table.add_column()
     for engine in result["engines"]:
         table.add_column(formats.engine_title(result, engine), justify="right")
     for title, cells in tables.engine_columns(result).items():
         table.add_row(title, *map(_text, cells))
-    console.print(table)
+    console.print("", table, "")
     for headline in verdict.headlines(result):
         detail = f" ({headline.detail})" if headline.detail else ""
         console.print(Text.assemble(f"{headline.title}: ", (headline.value, "bold"), detail))
@@ -36,19 +36,20 @@ def print_run(result: Result, folder: Path) -> None:
 
 
 def print_summary(comparison: Comparison, folder: Path) -> None:
-    console, table = _console(), _table()
+    console, table = _console(), _table(padding=0)
     columns = tables.run_columns(comparison)
+    # A word of each title on a line, so that a usual sweep fits in 80 columns.
     for title in ("Run", *comparison.varied.values()):
-        table.add_column(title, overflow="fold")
+        table.add_column(title.replace("_", "\n"), overflow="fold")
     for title in columns:
-        table.add_column(title, justify="right", overflow="fold")
+        table.add_column(title.replace(" ", "\n"), justify="right", overflow="fold")
     for row in comparison.rows:
-        mark = "failed" if row.record.result is None else "!" if row.warnings else ""
+        mark = "x" if row.record.result is None else "!" if row.warnings else ""
         cells = (_text(column[row.number]) for column in columns.values())
         table.add_row(
             Text.assemble(f"{row.number} ", (mark, "red")), *row.settings.values(), *cells
         )
-    console.print(table)
+    console.print("", table, "")
     if any(row.warnings for row in comparison.rows):
         console.print("!: agrees badly with float, or is slower. Its report names the layers.")
     if comparison.is_mixed:
@@ -58,7 +59,7 @@ def print_summary(comparison: Comparison, folder: Path) -> None:
                 console.print(f"  {kind} {letter}: {description}")
     for row in comparison.rows:
         if row.record.result is None:
-            failure = f"Run {row.number} ({row.record.command}): {row.record.error}"
+            failure = f"Run {row.number} failed ({row.record.command}): {row.record.error}"
             console.print(failure, style="red", soft_wrap=True)
     console.print(f"Summary: {_shown(folder / 'summary.html')}", soft_wrap=True)
 
@@ -71,8 +72,8 @@ def _console() -> Console:
     return console
 
 
-def _table() -> Table:
-    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, padding=(0, 1))
+def _table(padding: int) -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, padding))
 
 
 def _text(cell: tables.Cell) -> Text:

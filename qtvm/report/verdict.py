@@ -71,10 +71,10 @@ def headlines(result: Result) -> list[Headline]:
             Headline("Agreement", formats.percent(figures["agreement"]), same),
         ]
     if (lost := top1_lost(result)) is not None:
-        value = f"{-100 * lost:+.1f} points".replace("-", "−") if lost else "no change"
+        value = f"{-100 * lost:+.1f}".replace("-", "−") if lost else "0.0"
         before = formats.percent(result["engines"][result["reference"]]["top1"])
         detail = f"{before} to {formats.percent(figures['top1'])}, {_noise(figures)}"
-        top1 = [Headline("Top-1", value, detail)]
+        top1 = [Headline("Top-1 change, points", value, detail)]
     elif figures["top1"] is not None:
         detail = f"95% interval {formats.interval(figures['top1_interval'])}"
         top1 = [Headline("Top-1", formats.percent(figures["top1"]), detail)]
@@ -82,7 +82,7 @@ def headlines(result: Result) -> list[Headline]:
     for baseline in ("tvm_fp32", "torch"):
         if ratio := speedup(result, baseline):
             before, after = (formats.milliseconds(median_ms(result, e)) for e in (baseline, name))
-            title = f"Speed-up over {formats.engine_title(result, baseline)}"
+            title = f"Speed over {formats.engine_title(result, baseline)}"
             found.append(Headline(title, formats.times(ratio), f"{before} to {after}"))
     first = next(iter(result["engines"]))
     share = figures["size_bytes"] / max(result["engines"][first]["size_bytes"], 1)
@@ -127,7 +127,7 @@ def _noise(figures: dict[str, Any]) -> str:
     p_value = figures["paired"]["p_value"]
     side = "beyond" if p_value < SIGNIFICANCE else "within"
     shown = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
-    return f"{side} the noise of {figures['images']:,} images ({shown})"
+    return f"{side} the noise of {figures['images']:,} images, {shown}"
 
 
 def _inaccurate(result: Result) -> str | None:
@@ -183,8 +183,13 @@ def _ms_by_layer(steps: list[dict[str, Any]]) -> dict[str, float]:
     return total
 
 
+def runs_in_float(step: dict[str, Any]) -> bool:
+    """A copy of float logits computes nothing, so it does not count."""
+    return not step["integer"] and step["kernel"] != "copy"
+
+
 def _float_layers(steps: list[dict[str, Any]]) -> str | None:
-    floats = _ms_by_layer([step for step in steps if not step["integer"]])
+    floats = _ms_by_layer(list(filter(runs_in_float, steps)))
     if not floats:
         return None
     names = sorted(floats, key=lambda name: -floats[name])

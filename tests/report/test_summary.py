@@ -1,0 +1,80 @@
+import csv
+
+import pytest
+
+from qtvm.errors import QtvmError
+from qtvm.report.__main__ import main
+from qtvm.report.comparison import compare
+from qtvm.report.records import find_runs, read_record, write_failure
+from tests.report.results import result, saved
+
+
+def summary(root):
+    main([str(root)])
+    with (root / "summary.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def front(root, cost):
+    comparison = compare([read_record(run) for run in find_runs(root)], root)
+    return [row.number for row in comparison.pareto_front(cost, "sqnr_db")]
+
+
+def test_the_csv_has_what_varies_and_what_was_measured(tmp_path):
+    saved(tmp_path, result(sqnr_db=30.0), result(bits=4, ms=2.0, sqnr_db=5.0))
+    write_failure(tmp_path / "10", "no luck", "python -m qtvm.run")
+    keys = "folder", "status", "quant.weight_bits", "sqnr_db", "speedup_over_tvm_fp32"
+    rows = summary(tmp_path)
+    assert [[row[key] for key in keys] for row in rows] == [
+        ["0", "ok", "8", "30.0", "4.0"],
+        ["1", "warning", "4", "5.0", "2.0"],
+        ["10", "failed", "", "", ""],
+    ]
+    assert "quant.activation_bits" not in rows[0]
+
+
+def test_names_stay_text_in_a_spreadsheet(tmp_path):
+    content = result(sqnr_db=-3.0)
+    content["model"]["title"] = '=SUM(1,2)\n"x"'
+    [row] = summary(saved(tmp_path, content))
+    assert (row["model"], row["sqnr_db"]) == ('\'=SUM(1,2)\n"x"', "-3.0")
+
+
+def test_the_pareto_front(tmp_path):
+    points = [(3.0, 30.0), (1.0, 10.0), (2.0, 10.0), (2.5, 20.0), (3.5, 29.0)]
+    saved(tmp_path, *(result(ms=ms, sqnr_db=sqnr) for ms, sqnr in points))
+    assert front(tmp_path, "latency_ms_per_image") == [1, 3, 0]
+    assert front(tmp_path, "size_bytes") == [0]
+
+
+def test_other_machines_and_data_are_marked_and_never_ranked_together(tmp_path, capsys):
+    runs = [result(sqnr_db=30.0), result(ms=2.0, sqnr_db=20.0), result(ms=2.0, sqnr_db=20.0)]
+    runs[1]["machine"]["cpu"] = "another"
+    runs[2]["data"]["digest"] = "another"
+    rows = summary(saved(tmp_path, *runs))
+    assert [row["machine"] + row["data"] for row in rows] == ["AA", "BA", "AB"]
+    assert "differ in machine or data" in capsys.readouterr().out
+    assert front(tmp_path, "latency_ms_per_image") == [0, 1, 2]
+    assert front(tmp_path, "size_bytes") == [0, 2]
+
+
+def test_a_sweep_in_which_all_failed_still_has_a_summary(tmp_path):
+    write_failure(tmp_path / "0", "no luck", "python -m qtvm.run")
+    assert [row["message"] for row in summary(tmp_path)] == ["no luck"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format_version": 2}', "format version 2.*Upgrade qtvm"),
+        ('{"format_version": 1, "eng', "is damaged"),
+        ('{"accuracy": 1}', "not written by qtvm"),
+        ("[]", "not written by qtvm"),
+    ],
+)
+def test_a_result_that_cannot_be_read_is_refused(tmp_path, content, message):
+    with pytest.raises(QtvmError, match=r"no result\.json in or below"):
+        main([str(tmp_path)])
+    (tmp_path / "result.json").write_text(content)
+    with pytest.raises(QtvmError, match=message):
+        main([str(tmp_path)])
