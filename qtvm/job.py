@@ -1,5 +1,6 @@
 """One Hydra job: a run on its own, or one of a sweep. Importing this loads nothing heavy."""
 
+import re
 import shlex
 import sys
 from functools import partial
@@ -8,6 +9,7 @@ from pathlib import Path
 from hydra.conf import HydraConf
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -19,9 +21,31 @@ from qtvm.errors import QtvmError
 from qtvm.isolation import run_isolated
 from qtvm.report.records import write_failure
 
+_PATH_KEYS = (
+    *("data.root", "data.labels", "data.calibration_folder", "data.scoring_folder"),
+    *("model.path", "model.checkpoint", "cache.dir", "hydra.run.dir", "hydra.sweep.dir"),
+)
+
 
 def register_schema() -> None:
     ConfigStore.instance().store(name="schema", node=Config)
+
+
+def quote_paths(arguments: list[str]) -> list[str]:
+    """Let a path hold what Hydra's grammar would refuse or misread: accents, brackets, 1.10."""
+    is_sweep = not {"-m", "--multirun"}.isdisjoint(arguments)
+
+    def quoted(path: str) -> str:
+        is_plain = re.fullmatch(r"[A-Za-z_./][\w./-]*", path, re.ASCII)
+        return path if is_plain else QuotedString(path, Quote.double).with_quotes()
+
+    def mended(argument: str) -> str:
+        key, _, value = argument.partition("=")
+        if key not in _PATH_KEYS or not value or value[0] in "'\"" or "${" in value:
+            return argument
+        return f"{key}={','.join(map(quoted, value.split(',') if is_sweep else [value]))}"
+
+    return list(map(mended, arguments))
 
 
 def run_job(composed: DictConfig) -> None:

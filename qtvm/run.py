@@ -1,10 +1,12 @@
 """The main command: quantize, compile, score and time a model. See --help."""
 
+import sys
+
 import hydra
 from omegaconf import DictConfig
 
 from qtvm.cli import plain_errors
-from qtvm.job import register_schema, run_job
+from qtvm.job import quote_paths, register_schema, run_job
 from qtvm.resources import resource_folder
 
 register_schema()
@@ -16,5 +18,6 @@ def main(composed: DictConfig) -> None:
 
 
 if __name__ == "__main__":
+    sys.argv[1:] = quote_paths(sys.argv[1:])
     with plain_errors():
         main()

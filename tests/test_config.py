@@ -3,6 +3,7 @@ import re
 import pytest
 
 from qtvm.errors import QtvmError
+from qtvm.job import quote_paths
 from tests.support import ROOT, compose, python
 
 NEEDS = {
@@ -80,6 +81,18 @@ def test_help_and_typos_are_answered_without_a_heavy_import(tmp_path, argument, 
     assert process.returncode == status
     assert message in process.stdout + process.stderr
     assert "Traceback" not in process.stderr
+
+
+@pytest.mark.parametrize(
+    "path", ["~/plain/a-b.c", "my phötos (2)/猫", 'a,b="c"[1]', "1.10", "it's"]
+)
+def test_any_path_can_be_typed_as_it_is(path):
+    assert compose(*quote_paths(["data=folder", f"data.root={path}"])).data.root == path
+
+
+def test_paths_can_still_be_swept_and_quoted():
+    arguments = ["-m", "data.root=é,b", "cache.dir='a,b'"]
+    assert quote_paths(arguments) == ["-m", 'data.root="é",b', "cache.dir='a,b'"]
 
 
 def test_users_add_their_own_presets(tmp_path):

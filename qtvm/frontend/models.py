@@ -109,7 +109,7 @@ def _create(
         return zoos.from_torchvision(settings, num_classes)
     if settings.path:
         exported = open_file(Path(settings.path).expanduser())
-        _, (_, *sample) = exported.inputs[0]
+        _, (_, *sample) = next(iter(exported.inputs.values()))
         is_image = len(sample) == 3 and sample[0] in (1, 3) and None not in sample
         return AnyBatch(exported), {"input_size": sample if is_image else None}
     assert instantiate is not None, "a custom model needs `instantiate`"
