@@ -16,7 +16,9 @@ from qtvm.cache import NO_CACHE, Cache, digest
 from qtvm.checks import MAX_BATCH_SIZE, require_range
 from qtvm.compiler import runtime, toolchain
 from qtvm.compiler.driver import BARRIER, Driver, barrier
-from qtvm.compiler.lower import Lowering, Schedules, kernel_groups, needs_fallback
+from qtvm.compiler.groups import kernel_groups, needs_fallback
+from qtvm.compiler.linear import Schedules
+from qtvm.compiler.lower import lower_groups
 from qtvm.compiler.memory import plan_memory
 from qtvm.compiler.model import CompiledModel
 from qtvm.compiler.targets import Target
@@ -25,7 +27,6 @@ from qtvm.ir.fusion import Group
 from qtvm.ir.graph import Graph, Node
 from qtvm.ir.operators import LINEAR
 from qtvm.kernels.convolution import SECOND_LEVEL_BYTES
-from qtvm.kernels.tile import ceil_div
 from qtvm.machine import usable_cores
 
 
@@ -42,7 +43,7 @@ def build_module(
     """`module` is prepared or realized. `batch_size` of its calls are stacked along axis 0."""
     require_range("the batch size", batch_size, 1, MAX_BATCH_SIZE)
     toolchain.require_linker(target)
-    graph, groups = kernel_groups(module, fuse=fuse)
+    graph, groups = kernel_groups(module, target.threads, fuse=fuse)
     driver = lower(graph, groups, target, batch_size, schedules or {})
     inputs = [_describe(n, batch_size) | {"index_limit": _index_limit(n)} for n in graph.inputs]
     outputs = [_describe(node, batch_size) for node in graph.outputs]
@@ -76,7 +77,6 @@ def link_model(
         "arena_bytes": driver.arena_bytes,
         "weight_bytes": driver.memory.weight_bytes,
         "rounds": driver.rounds,
-        "serial_rounds": ceil_div(driver.rounds, target.threads if driver.independent else 1),
         "steps": [step.describe() for step in driver.program.steps],
         "library_crc": zlib.crc32(library.read_bytes()),
         "constants": write_weights(driver.memory, Path(files.name, runtime.WEIGHTS)),
@@ -97,15 +97,9 @@ def lower(
     share = gcd(batch_size, batch_size // target.threads) if independent else batch_size
     samples = 1 if generic else _samples_at_once(groups, share)
     threads = 1 if independent else target.threads
-    program = Lowering(graph, groups, target.isa, threads, samples, schedules).run()
-    return Driver(
-        program,
-        plan_memory(program),
-        target.isa,
-        target.threads,
-        batch_size // samples,
-        independent,
-    )
+    program = lower_groups(graph, groups, target.isa, threads, samples, schedules)
+    memory = plan_memory(program, shared=threads > 1)
+    return Driver(program, memory, target.isa, target.threads, batch_size // samples, independent)
 
 
 def _samples_at_once(groups: list[Group], count: int) -> int:

@@ -1,7 +1,8 @@
 """The function that runs a program: it wakes the threads once, and they meet after each kernel.
 
 `main(weights, arena, *inputs, *outputs)` takes flat byte arrays and allocates nothing. `profile`
-takes one more, of int64 [steps + 1, 2], for the clock's seconds and nanoseconds around each step.
+takes one more, of int64 [2·steps + 2], and leaves at its start the nanoseconds that the first
+thread spent in each step.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +13,11 @@ from itertools import groupby
 from tvm import tirx
 
 from qtvm.checks import MAX_THREADS
-from qtvm.compiler.memory import ALIGNMENT, MemoryPlan
-from qtvm.compiler.program import Program, Step
+from qtvm.compiler.memory import ALIGNMENT, PAGE, MemoryPlan
+from qtvm.compiler.program import Phase, Program, Step
 from qtvm.kernels import tir
 from qtvm.kernels.isa import InstructionSet
+from qtvm.kernels.tile import round_up
 from qtvm.kernels.tir import Code, Expr, Index
 from qtvm.kernels.views import Storage, View
 
@@ -41,9 +43,14 @@ class Driver:
         return self.scratch_start + self.threads * self.memory.scratch_bytes
 
     @property
+    def header_bytes(self) -> int:
+        """Room for the barrier's counters."""
+        return round_up(self.threads * ALIGNMENT, PAGE)
+
+    @property
     def scratch_start(self) -> int:
         copies = self.threads if self.independent else 1
-        return self.threads * ALIGNMENT + copies * self.memory.activation_bytes
+        return self.header_bytes + copies * self.memory.activation_bytes
 
     def function(self, *, profile: bool) -> tirx.PrimFunc:
         return _Writer(self, profile).function()
@@ -85,38 +92,53 @@ class _Writer:
 
     def function(self) -> tirx.PrimFunc:
         driver, code = self.driver, self.code
-        steps = list(enumerate(driver.program.steps))
+        phases = driver.program.phases
+        for clock in self.clock:
+            with code.loop(len(driver.program.steps)) as step:
+                code.store(clock, step, tir.index(0))
         if driver.independent:
             # A plain parallel loop, inside which TVM gives each thread its own call stack.
             with code.loop(workers := driver.threads, kind=tirx.ForKind.PARALLEL) as worker:
                 first, last = (tir.quotient((worker + i) * driver.rounds, workers) for i in (0, 1))
                 with code.loop(last, first) as round_:
-                    self._kernels(steps, round_, worker, workers)
+                    self._phases(phases, round_, worker, workers)
         else:
             with code.loop(driver.rounds) as round_:
-                for generic, run in groupby(steps, lambda item: item[1].tensors is not None):
+                for generic, run in groupby(phases, lambda phase: phase[0][1].tensors is not None):
                     # TVM's own functions start the threads themselves.
                     with nullcontext((0, 1)) if generic else self._threads() as team:
-                        self._kernels(list(run), round_, *team)
+                        self._phases(list(run), round_, *team)
         params = [self.weights, self.arena, *self.foreign.values(), *self.clock]
         return tirx.PrimFunc(params, code.body())
 
-    def _kernels(
-        self, steps: Sequence[tuple[int, Step]], round_: Index, worker: Index, workers: Index
+    def _phases(
+        self, phases: Sequence[Phase], round_: Index, worker: Index, workers: Index
     ) -> None:
-        together = self.driver.threads > 1 and not self.driver.independent
-        team = [tir.index(worker), tir.index(workers)] if together else [tir.index(0), tir.index(1)]
-        for count, (i, step) in enumerate(steps, 1):
-            with self._timed(i, worker):
-                if step.tensors is not None:
-                    tensors = [self._tensor(view, worker) for view in step.tensors]
-                    self.code.run(tirx.call_cpacked(f"__tvm_ffi_{step.symbol}", *tensors))
-                    continue
-                pointers = [self._pointer(storage, round_, worker) for storage in step.storages]
-                self.code.run(tirx.call_extern("void", step.symbol, *team, *pointers))
-                if together:
-                    flags = tir.address(self.arena, 0)
-                    self.code.run(tirx.call_extern("void", BARRIER, *team, tir.index(count), flags))
+        code, together = self.code, self.driver.threads > 1 and not self.driver.independent
+        own, team = (tir.index(worker), tir.index(workers)) if together else map(tir.index, (0, 1))
+        self._read_clock(None, worker)
+        for count, phase in enumerate(phases, 1):
+            last, step = phase[-1]
+            if step.tensors is not None:
+                tensors = [self._tensor(view, worker) for view in step.tensors]
+                code.run(tirx.call_cpacked(f"__tvm_ffi_{step.symbol}", *tensors))
+            elif step.strips:
+                first, stop = (tir.quotient((own + i) * step.strips, team) for i in (0, 1))
+                with code.loop(stop, first) as strip:
+                    for i, member in phase:
+                        self._call(member, strip, tir.index(step.strips), round_, worker)
+                        self._read_clock(i, worker)
+            else:
+                self._call(step, own, team, round_, worker)
+            # The end of the parallel region is a barrier of its own.
+            if together and step.tensors is None and count < len(phases):
+                counters = tir.address(self.arena, 0)
+                code.run(tirx.call_extern("void", BARRIER, own, team, tir.index(count), counters))
+            self._read_clock(last, worker)
+
+    def _call(self, step: Step, part: Expr, parts: Expr, round_: Index, worker: Index) -> None:
+        pointers = [self._pointer(storage, round_, worker) for storage in step.storages]
+        self.code.run(tirx.call_extern("void", step.symbol, part, parts, *pointers))
 
     def _tensor(self, view: View, worker: Index) -> Expr:
         shape = tirx.tvm_stack_make_shape(*map(tir.index, view.shape[1:]))
@@ -135,7 +157,7 @@ class _Writer:
                 self.arena, driver.scratch_start + worker * driver.memory.scratch_bytes + offset
             )
         own = worker * driver.memory.activation_bytes if driver.independent else 0
-        return tir.address(self.arena, driver.threads * ALIGNMENT + own + offset)
+        return tir.address(self.arena, driver.header_bytes + own + offset)
 
     @contextmanager
     def _threads(self) -> Iterator[tuple[Index, Index]]:
@@ -161,18 +183,17 @@ class _Writer:
             with code.when(own < workers):
                 yield own, workers
 
-    @contextmanager
-    def _timed(self, step: int, worker: Index) -> Iterator[None]:
-        if step == 0:
-            self._read_clock(0, worker)
-        yield
-        self._read_clock(step + 1, worker)
-
-    def _read_clock(self, slot: int, worker: Index) -> None:
+    def _read_clock(self, step: int | None, worker: Index) -> None:
+        """Charge the time since the last reading to `step`."""
+        code, now = self.code, 2 * len(self.driver.program.steps)
         for clock in self.clock:
-            with self.code.when(tirx.EQ(tir.index(worker), tir.index(0))):
-                where = tir.address(clock, 2 * slot)
-                self.code.run(tirx.call_extern("int32", "clock_gettime", CLOCK_MONOTONIC, where))
+            with code.when(tirx.EQ(tir.index(worker), tir.index(0))):
+                nanoseconds = tir.load(clock, now) * 10**9 + tir.load(clock, now + 1)
+                before = code.let(nanoseconds)
+                where = tir.address(clock, now)
+                code.run(tirx.call_extern("int32", "clock_gettime", CLOCK_MONOTONIC, where))
+                if step is not None:
+                    code.store(clock, step, tir.load(clock, step) + nanoseconds - before)
 
 
 def _parameter(name: str, size: int, dtype: str = "uint8") -> Expr:

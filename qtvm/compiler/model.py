@@ -75,8 +75,8 @@ class CompiledModel:
 
 
 def step_seconds(clock: np.ndarray, manifest: dict[str, Any]) -> np.ndarray:
-    """From what the `profile` entry wrote, which covers the last round of a call."""
-    return np.asarray(np.diff(clock.reshape(-1, 2), axis=0) @ [1, 1e-9] * manifest["serial_rounds"])
+    """From what the `profile` entry wrote."""
+    return clock[: len(manifest["steps"])] * 1e-9
 
 
 def open_saved(folder: str | os.PathLike[str]) -> CompiledModel:

@@ -14,7 +14,7 @@ from qtvm.kernels.dots import Dot
 from qtvm.kernels.kernel import Kernel
 from qtvm.kernels.tile import Tile, depth_step, tile_shapes
 
-DEPTH, REPEATS = 64, 4000
+DEPTH, REPEATS = 64, 40_000
 # Larger than a core's own caches, and like a model's weights, which the last level may hold.
 STREAMED_BYTES = 16 << 20
 

@@ -16,7 +16,7 @@ from qtvm.ir.operators import LINEAR, channel_axis, permutation
 from qtvm.kernels.border import Border
 from qtvm.kernels.isa import InstructionSet
 from qtvm.kernels.tile import round_up
-from qtvm.kernels.views import Storage, View
+from qtvm.kernels.views import Rows, Storage, View
 
 MAX_TENSOR_ELEMENTS = 2**31 - 1
 
@@ -87,8 +87,12 @@ def allocate(
     *,
     whole_vectors: bool = False,
     padding: Padding | None = None,
+    held: Rows | None = None,
 ) -> tuple[View, Border | None]:
-    """New memory for a tensor of `shape`, samples included, with `axis` contiguous."""
+    """New memory for a tensor of `shape`, samples included, with `axis` contiguous.
+
+    With `held`, the views are of the whole image, but only those rows exist, in scratch memory.
+    """
     position = axis + 1 if axis >= 0 else axis
     extents = list(shape)
     channels = pitch = extents.pop(position)
@@ -107,8 +111,11 @@ def allocate(
         raise QtvmError(f"a tensor of shape {list(shape)} is past the limit of 2³¹ elements")
     storage = Storage("arena", stored, prod(extents) * pitch)
     view = View.dense(storage, (*extents, pitch), dtype).map(lambda array: array[..., :channels])
+    if held:
+        storage.kind, storage.size = "scratch", held.count * extents[-1] * pitch
+        view = view.slid(-3, [-start - (top if padding else 0) for start in held.starts])
     border = None
     if padding:
-        border = Border(view, padding.widths, padding.values)
+        border = Border(view, padding.widths, padding.values, held)
         view = view.map(lambda a: a[..., top : extents[-2] - bottom, left : extents[-1] - right, :])
     return view.map(lambda array: np.moveaxis(array, -1, position)), border

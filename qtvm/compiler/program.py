@@ -27,6 +27,11 @@ class Step:
     schedule: dict[str, Any] | None = None
     # For one of TVM's own functions, which takes tensors and starts its own threads.
     tensors: list[View] | None = None
+    # What its schedule is made for: one, if each thread runs it on its own strip or samples.
+    threads: int = 1
+    # For a layer of a chain: how many strips it is called for, and whether it follows another.
+    strips: int = 0
+    chained: bool = False
 
     @cached_property
     def symbol(self) -> str:
@@ -34,8 +39,11 @@ class Step:
         return f"{self.kernel.split()[0]}_{tvm_ffi.structural_hash(self.function) % 2**64:016x}"
 
     def describe(self) -> dict[str, Any]:
-        public = "name kernel instruction integer macs bytes symbol workload schedule"
+        public = "name kernel instruction integer macs bytes symbol workload schedule strips"
         return {key: getattr(self, key) for key in public.split()}
+
+
+Phase = list[tuple[int, Step]]
 
 
 @dataclass
@@ -45,3 +53,13 @@ class Program:
     inputs: list[View]
     outputs: list[View]
     steps: list[Step] = field(default_factory=list)
+
+    @property
+    def phases(self) -> list[Phase]:
+        """The numbered steps, in the runs that threads do without waiting for each other."""
+        phases: list[Phase] = []
+        for i, step in enumerate(self.steps):
+            if not step.chained:
+                phases.append([])
+            phases[-1].append((i, step))
+        return phases

@@ -14,7 +14,8 @@ from qtvm.ir.graph import Node
 def compile_reference(module: tvm.IRModule) -> Callable[..., list[np.ndarray]]:
     """`module` as a function from NumPy arrays to the list of its outputs."""
     # For a generic CPU, where x86 has no FMA to contract a product and a sum into.
-    machine = relax.VirtualMachine(tvm.compile(module, tvm.target.Target("llvm")), tvm.cpu())
+    with tvm.target.Target("llvm") as target:
+        machine = relax.VirtualMachine(tvm.compile(module, target), tvm.cpu())
 
     def run(*inputs: np.ndarray) -> list[np.ndarray]:
         result = machine["main"](*(tvm.runtime.tensor(np.array(x, order="C")) for x in inputs))

@@ -1,12 +1,14 @@
 """The tensors of a program being lowered, and the copies that bring them into a kernel's layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import numpy as np
 
+from qtvm.compiler.chains import Strip
 from qtvm.compiler.placement import (
     Padding,
     allocate,
@@ -29,31 +31,51 @@ from qtvm.kernels.views import Storage, View
 
 class Tensors:
     def __init__(
-        self, graph: Graph, groups: Sequence[Group], isa: InstructionSet, threads: int, samples: int
+        self,
+        graph: Graph,
+        groups: Sequence[Group],
+        isa: InstructionSet,
+        threads: int,
+        samples: int,
+        strips: Mapping[Node, Strip],
     ) -> None:
         self.isa, self.threads, self.samples = isa, threads, samples
+        self.strips = strips
         self.graph = graph
         self.program = Program(
             [self._foreign("input", node) for node in graph.inputs],
             [self._foreign("output", node) for node in graph.outputs],
         )
         self.views = dict(zip(graph.inputs, self.program.inputs, strict=True))
+        self.tuples: dict[Node, list[View]] = {}
         self._preferred = preferred_axes(graph, groups)
         self._borders: dict[Node, Border] = {}
         self._unfilled: dict[Storage, Border] = {}
+        self._open_chain = 0
         self._copies: dict[tuple[Node, int], View] = {}
 
     @contextmanager
-    def step(self, name: str, kind: str, views: Sequence[View]) -> Iterator[tuple[Kernel, Step]]:
+    def step(
+        self, name: str, kind: str, views: Sequence[View], strip: Strip | None = None
+    ) -> Iterator[tuple[Kernel, Step]]:
         """Write a kernel. `views` are the tensors that it touches, its output first."""
-        kernel = Kernel(self.isa, self.threads)
+        kernel = Kernel(self.isa, 1 if strip else self.threads)
         integer = any("int" in view.dtype for view in views if view.storage.kind != "constant")
-        step = Step(name, kind, None, [], integer=integer, bytes=sum(v.bytes for v in views))
+        step = Step(name, kind, None, [], integer=integer, threads=kernel.threads)
+        step.strips = len(strip.rows.starts) if strip else 0
+        step.bytes = sum(view.bytes for view in views) * (step.strips or 1)
         if border := self._unfilled.pop(views[0].storage, None):
             border.fill(kernel)
         yield kernel, step
         step.function, step.storages = kernel.function(), kernel.storages
-        self.program.steps.append(step)
+        steps = self.program.steps
+        if strip:
+            step.chained = not strip.is_first
+            steps.append(step)
+            self._open_chain = self._open_chain + 1 if strip.held else 0
+        else:
+            # A copy that a layer in the middle of a chain needs goes before the chain.
+            steps.insert(len(steps) - self._open_chain, step)
 
     def copy(self, node: Node, source: View, target: View) -> View:
         with self.step(node.layer, "copy", [target, source]) as (kernel, _):
@@ -130,6 +152,8 @@ class Tensors:
         axis = vector_axis(anchor) if anchor else 1 if padding else self._preferred.get(node, -1)
         if not node.shape:
             return self.plain((), node.dtype)
+        if node in self.strips and (held := self.strips[node].held):
+            return self._allocate(node, 1, whole_vectors=bool(anchor), padding=padding, held=held)
         if padding and axis % len(node.shape) == 1:
             return self._allocate(node, axis, whole_vectors=bool(anchor), padding=padding)
         for user in node.users:
@@ -147,13 +171,8 @@ class Tensors:
         inner = channels_last(part, vector_axis(anchor))
         return part if inner.strides[-1] == 1 and inner.shape[-1] % self.isa.lanes == 0 else None
 
-    def _allocate(
-        self, node: Node, axis: int, *, whole_vectors: bool = False, padding: Padding | None = None
-    ) -> View:
-        shape = (self.samples, *node.shape)
-        view, border = allocate(
-            self.isa, shape, node.dtype, axis, whole_vectors=whole_vectors, padding=padding
-        )
+    def _allocate(self, node: Node, axis: int, **layout: Any) -> View:
+        view, border = allocate(self.isa, (self.samples, *node.shape), node.dtype, axis, **layout)
         if border:
             self._borders[node] = self._unfilled[view.storage] = border
         return view

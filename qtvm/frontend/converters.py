@@ -112,9 +112,16 @@ def _channel_shuffle(importer: Importer, node: fx.Node) -> Expr:
     return importer.block_builder.emit(op.reshape(swapped, shape))
 
 
+def _extreme(importer: Importer, node: fx.Node, *, reduce: Callable[..., Expr]) -> Expr:
+    data, axes, keep = arguments(importer, node).values()
+    return importer.block_builder.emit(reduce(data, list(axes) or None, keep))
+
+
 CONVERTERS: dict[str, Callable[[Importer, fx.Node], Expr]] = {
     "_unsafe_view.default": _reshape,
     "adaptive_max_pool2d.default": _adaptive_max_pool2d,
+    "amax.default": partial(_extreme, reduce=op.max),
+    "amin.default": partial(_extreme, reduce=op.min),
     "avg_pool2d.default": _avg_pool2d,
     "channel_shuffle.default": _channel_shuffle,
     "scaled_dot_product_attention.default": _attention,

@@ -1,6 +1,7 @@
 """Padding, written by the kernel that produces a tensor, around the pixels that it stores."""
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from qtvm.kernels import tir
 from qtvm.kernels.elementwise import along
 from qtvm.kernels.kernel import Kernel
 from qtvm.kernels.tir import Index
-from qtvm.kernels.views import View
+from qtvm.kernels.views import Rows, View
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Border:
     # top, left, bottom, right
     widths: tuple[int, ...]
     values: np.ndarray
+    # Of an image in scratch memory: the rows that each strip holds, and fills for itself.
+    held: Rows | None = None
 
     def fill(self, kernel: Kernel) -> None:
         """Each thread fills the rows that it will most likely read."""
@@ -26,8 +29,11 @@ class Border:
         top, left, bottom, right = self.widths
         stored = (self.values + self.image.shift).astype(self.image.storage.dtype)
         pixel = kernel.table(stored)
+        extents = (*outer, self.held.count if self.held else height)
+        part = (0, prod(extents)) if self.held else kernel.divide(prod(extents))
 
-        with kernel.grid(*outer, height) as (*point, y):
+        with kernel.grid_part(extents, *part) as (*point, y):
+            y = tir.index(y + (kernel.per_strip(self.held.starts) + top if self.held else 0))
             row = kernel.at(self.image, [*point, y, 0, 0])
 
             def fill_columns(start: int, stop: int) -> None:
@@ -41,6 +47,5 @@ class Border:
 
             fill_columns(0, left)
             fill_columns(width - right, width)
-            y = tir.index(y)
             with kernel.when(tir.tirx.Or(y < top, y >= height - bottom)):
                 fill_columns(left, width - right)

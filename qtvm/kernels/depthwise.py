@@ -13,7 +13,7 @@ from typing import ClassVar
 import numpy as np
 
 from qtvm.kernels import tir
-from qtvm.kernels.convolution import Convolution, in_blocks
+from qtvm.kernels.convolution import CACHE_LINE, FIRST_LEVEL_BYTES, Convolution, in_blocks
 from qtvm.kernels.dots import Dot
 from qtvm.kernels.isa import InstructionSet
 from qtvm.kernels.kernel import Cursor, Kernel
@@ -58,6 +58,9 @@ class Depthwise:
         carried = lines * _history(conv, dot) if slides else 0
         live = self.vectors * (carried + rows * words + 3) + min(self.rows, 4) + 2
         step = step * self.vectors + max(live - isa.registers, 0) * 0.5 + 1
+        # Rows too long for the first-level cache come again for each block of channels.
+        if lines * conv.data.shape[-2] * CACHE_LINE > FIRST_LEVEL_BYTES:
+            step += lines * conv.strides[1] * 0.7
         strip = step * (conv.shape[-2] + slides * columns / 4) + 10 + self.vectors * rows * words
         shared = self.by_channel * (conv.data.bytes / 64 + 1) * (threads > 1) + self.by_channel
         return ceil_div(prod(self._grid(conv, isa)), threads) * strip + shared

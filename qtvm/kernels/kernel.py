@@ -14,7 +14,7 @@ from tvm import tirx
 from qtvm.kernels import tir
 from qtvm.kernels.isa import InstructionSet
 from qtvm.kernels.tir import Code, Expr, Index, greatest, least, quotient
-from qtvm.kernels.views import SLACK_BYTES, Storage, View
+from qtvm.kernels.views import SLACK_BYTES, Storage, View, constant_storage
 
 
 class Kernel(Code):
@@ -25,6 +25,7 @@ class Kernel(Code):
         self.threads = threads
         self.worker, self.workers = tirx.Var("worker", "int64"), tirx.Var("workers", "int64")
         self._buffers: dict[Storage, Expr] = {}
+        self._strip_tables: dict[tuple[int, ...], Expr] = {}
 
     @property
     def storages(self) -> list[Storage]:
@@ -55,15 +56,25 @@ class Kernel(Code):
         return self.buffer(Storage("scratch", dtype, size))
 
     def table(self, values: np.ndarray) -> Expr:
-        return self.buffer(View.of(values).storage)
+        return self.buffer(constant_storage(values))
 
     def at(self, view: View, origin: Sequence[Index]) -> "Cursor":
         return Cursor(self, view, origin)
 
     def share(self, count: int) -> tuple[Index, Index]:
         """The part of `range(count)` that falls to this thread, as its start and stop."""
-        if self.threads == 1:
-            return 0, count
+        return (0, count) if self.threads == 1 else self.divide(count)
+
+    def per_strip(self, values: Sequence[int]) -> Index:
+        """One of `values`, for a kernel that is called with a strip's number as its worker."""
+        if len(set(values)) <= 1:
+            return values[0] if values else 0
+        if (key := tuple(values)) not in self._strip_tables:
+            self._strip_tables[key] = self.table(np.array(values, "int64"))
+        return self.let(tir.load(self._strip_tables[key], self.worker))
+
+    def divide(self, count: int) -> tuple[Index, Index]:
+        """As `share`, but also among strips."""
         start, stop = (tirx.Div((self.worker + i) * count, self.workers) for i in (0, 1))
         return self.let(start, "start"), self.let(stop, "stop")
 
@@ -101,7 +112,7 @@ class Cursor:
         self._kernel, self.view = kernel, view
         self.buffer = kernel.buffer(view.storage)
         moves = (i * stride for i, stride in zip(origin, view.strides, strict=True) if stride)
-        self._start = kernel.let(sum(moves, view.offset), "at")
+        self._start = kernel.let(sum(moves, view.offset + kernel.per_strip(view.slide)), "at")
         self._indices = [Cursor(kernel, gather.indices, origin) for gather in view.gathers]
 
     def offset(self, delta: Sequence[Index]) -> Index:

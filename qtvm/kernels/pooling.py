@@ -21,6 +21,7 @@ def pool(
     columns: Windows,
     *,
     maximum: bool,
+    first_row: Index = 0,
 ) -> None:
     *pixels, channels = epilogue.output.shape
     lanes = kernel.isa.lanes
@@ -31,7 +32,9 @@ def pool(
     with kernel.grid(*pixels, ceil_div(channels, width)) as (*outer, y, x, block):
         channel = kernel.tile_start(block, width, round_up(channels, lanes))
         image = kernel.at(data, [*outer, 0, 0, channel])
-        total = (_maximum if maximum else _sum)(kernel, image, (rows, y), (columns, x), width)
+        total = (_maximum if maximum else _sum)(
+            kernel, image, (rows, first_row + y), (columns, x), width
+        )
         results = [((i * lanes,), part) for i, part in enumerate(tir.split(total, lanes))]
         epilogue.store(kernel, [*outer, y, x, channel], results, lanes)
 

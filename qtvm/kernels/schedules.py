@@ -1,6 +1,5 @@
 """Every way to compute a convolution, ranked by a model of the core."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -27,9 +26,3 @@ def exact_methods(conv: Convolution, isa: InstructionSet) -> list[str]:
 
 def to_record(schedule: Schedule) -> dict[str, Any]:
     return {"algorithm": schedule.algorithm, **asdict(schedule)}  # type: ignore[call-overload]
-
-
-def from_record(record: Mapping[str, Any]) -> Schedule:
-    knobs = dict(record)
-    schedule: Schedule = ALGORITHMS[knobs.pop("algorithm")](**knobs)
-    return schedule

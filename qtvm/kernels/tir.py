@@ -122,7 +122,8 @@ class Code:
 
     def let(self, value: Expr, name: str = "v") -> Expr:
         """Compute `value` once, here."""
-        if isinstance(value, int | tirx.Var | tirx.IntImm):
+        # TVM's analyzer fails on a variable that holds a vector of booleans.
+        if isinstance(value, int | tirx.Var | tirx.IntImm) or element_of(value) == "bool":
             return value
         var = tirx.Var(name, value.ty)
         self.append(tirx.Bind(var, value))

@@ -43,6 +43,14 @@ def constant_storage(values: np.ndarray, expansion: np.ndarray | None = None) ->
 
 
 @dataclass(frozen=True)
+class Rows:
+    """Strips of an image, all of one height."""
+
+    starts: tuple[int, ...]
+    count: int
+
+
+@dataclass(frozen=True)
 class Gather:
     """A term of a view's addresses: `stride` times an index, which is clamped to `extent`."""
 
@@ -65,6 +73,8 @@ class View:
     strides: Shape
     offset: int = 0
     gathers: tuple[Gather, ...] = ()
+    # For a kernel that is called once for each strip of an image: what each adds to the offset.
+    slide: tuple[int, ...] = ()
 
     @staticmethod
     def dense(storage: Storage, shape: Sequence[int], dtype: str | None = None) -> View:
@@ -124,6 +134,16 @@ class View:
         except ValueError:
             return False
         return True
+
+    def slid(self, axis: int, steps: Sequence[int]) -> View:
+        """Moved along `axis`, by one of `steps` for each strip."""
+        slide = np.add(self.slide or 0, np.multiply(steps, self.strides[axis]))
+        gathers = tuple(replace(g, indices=g.indices.slid(axis, steps)) for g in self.gathers)
+        return replace(self, slide=tuple(slide.tolist()), gathers=gathers)
+
+    def strip(self, axis: int, rows: Rows) -> View:
+        first = (*[slice(None)] * (axis % len(self.shape)), slice(rows.count))
+        return self.slid(axis, rows.starts)[first]
 
     def take(self, indices: View, axis: int) -> View:
         """Gather along `axis`. `indices` has the result's shape."""

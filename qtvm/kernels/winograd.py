@@ -16,6 +16,7 @@ import numpy as np
 
 from qtvm.kernels import tir
 from qtvm.kernels.convolution import (
+    CACHE_LINE,
     MEMORY_BANDWIDTH,
     SECOND_LEVEL_BYTES,
     Convolution,
@@ -37,7 +38,6 @@ from qtvm.kernels.tir import Expr, Index
 from qtvm.kernels.views import constant_storage
 
 Line = Callable[..., list[Any]]
-CACHE_LINE = 64
 
 
 def _times(factor: int, x: Expr) -> Expr:

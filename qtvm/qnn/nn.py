@@ -23,7 +23,7 @@ def max_pool(data: Expr, *, rows: Windows, columns: Windows) -> Expr:
     """The maximum over each window of an NCHW tensor."""
     for axis, windows in ((2, rows), (3, columns)):
         taps = constant(window_taps(windows), "int64")
-        data = relax.op.max(relax.op.take(data, taps, axis), axis + 1)
+        data = relax.op.max(relax.op.take(data, taps, axis, "clip"), axis + 1)
     return data
 
 

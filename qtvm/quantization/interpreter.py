@@ -139,6 +139,8 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _NAMED_ALIKE},
     "divide": _divide,
     "equal": torch.eq,
+    "left_shift": torch.bitwise_left_shift,
+    "right_shift": torch.bitwise_right_shift,
     "nn.dense": functional.linear,
     "nn.gelu": functional.gelu,
     "nn.gelu_tanh": partial(functional.gelu, approximate="tanh"),

@@ -68,6 +68,9 @@ def _reduction(node: Node, data: Expr) -> Expr | None:
         height, width = 1, count
         data = op.reshape(data, (prod(shape[: axes[0]]), 1, count, prod(shape[axes[-1] + 1 :])))
         data = op.permute_dims(data, [0, 3, 1, 2])
+    elif axes[0] > 0:
+        height, width = 1, count
+        data = op.reshape(data, (prod(shape[: axes[0] - 1]), shape[axes[0] - 1], 1, count))
     else:
         return None
     pool = nn.max_pool if node.op == "max" else nn.sum_pool

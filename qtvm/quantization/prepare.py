@@ -11,6 +11,7 @@ from qtvm.ir.builder import Rewriter, constant, emit
 from qtvm.ir.graph import Expr, Graph, Node
 from qtvm.ir.operators import FLOAT_LINEAR, channel_axis
 from qtvm.quantization.canonicalize import Canonicalize
+from qtvm.quantization.sink_views import SinkViews
 
 
 def prepare(module: tvm.IRModule) -> tvm.IRModule:
@@ -18,11 +19,11 @@ def prepare(module: tvm.IRModule) -> tvm.IRModule:
 
     Each convolution or dense layer with constant weights is followed by exactly one bias `add`.
     """
-    graph = Graph(module)
-    _require_float32(graph)
-    prepared = FoldIntoWeights(Graph(Canonicalize(graph).run())).run()
-    _require_finite_weights(Graph(prepared))
-    return prepared
+    _require_float32(Graph(module))
+    for rewrite in (Canonicalize, SinkViews, FoldIntoWeights):
+        module = rewrite(Graph(module)).run()
+    _require_finite_weights(Graph(module))
+    return module
 
 
 def has_constant_weights(node: Node) -> bool:
