@@ -27,7 +27,9 @@ class Device(Protocol):
     def time(self, model: "CompiledModel", *inputs: Any, seconds: float = 1) -> list[float] | None:
         """The seconds of each call, over `seconds` after a warm-up, without any transfer."""
 
-    def profile(self, model: "CompiledModel", *inputs: Any) -> list[float] | None:
+    def profile(
+        self, model: "CompiledModel", *inputs: Any, seconds: float = 0.3
+    ) -> list[float] | None:
         """The median seconds that each step takes within a whole call."""
 
     def close(self) -> None: ...
@@ -46,8 +48,8 @@ class ThisMachine:
     def time(self, model: "CompiledModel", *inputs: Any, seconds: float = 1) -> list[float]:
         return time_calls(partial(model, *inputs), seconds)
 
-    def profile(self, model: "CompiledModel", *inputs: Any) -> list[float]:
-        return model.profile(*inputs)
+    def profile(self, model: "CompiledModel", *inputs: Any, seconds: float = 0.3) -> list[float]:
+        return model.profile(*inputs, seconds=seconds)
 
     def close(self) -> None:
         pass

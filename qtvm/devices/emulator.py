@@ -1,12 +1,11 @@
 """qemu's model of an Arm CPU, as a device."""
 
 import platform
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import tvm
 
 from qtvm.compiler.model import CompiledModel
 from qtvm.compiler.runtime import why_not_here
@@ -51,9 +50,12 @@ def _model(target: Target) -> str:
 class Emulator(Remote):
     emulated = True
 
-    def __init__(self, target: Target, options: Sequence[str] = ()) -> None:
+    def __init__(
+        self, target: Target, options: Sequence[str] = (), cores: int | None = None
+    ) -> None:
         """`options` are qemu's."""
         self._target, qemu = target, qemu_command(target)
+        self.cores = cores or max(target.threads, MIN_CORES)
         self._home = tempfile.TemporaryDirectory(prefix="qtvm-")
         install_server(target, Path(self._home.name))
         # Idle threads sleep at once: spinning would take real cores from those at work.
@@ -64,13 +66,20 @@ class Emulator(Remote):
     def time(self, model: CompiledModel, *inputs: Any, seconds: float = 1) -> None:
         return None
 
-    def profile(self, model: CompiledModel, *inputs: Any) -> None:
+    def profile(self, model: CompiledModel, *inputs: Any, seconds: float = 0) -> None:
         return None
+
+    def extent(self, model: CompiledModel) -> tuple[int, int]:
+        """Where the library of a model that has just run lies in the emulated memory."""
+        name = Path(self._loaded[model].path).name
+        pattern = rf"^(\w+)-(\w+) .*{name}"
+        spans = re.findall(pattern, self._probe["maps"]().decode(), re.MULTILINE)
+        return int(spans[0][0], 16), int(spans[-1][1], 16)
 
     def close(self) -> None:
         super().close()
         self._home.cleanup()
 
-    def _identify(self, probe: tvm.runtime.Module) -> tuple[int, set[str]]:
+    def _identify(self) -> tuple[int, set[str]]:
         # Under qemu, /proc/cpuinfo may be this machine's.
-        return max(self._target.threads, MIN_CORES), set(self._target.cpu_flags)
+        return self.cores, set(self._target.cpu_flags)

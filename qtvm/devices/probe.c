@@ -8,13 +8,18 @@
 #define FUNCTION(name) \
   int __tvm_ffi_##name(void* self, const TVMFFIAny* args, int32_t count, TVMFFIAny* result)
 
-FUNCTION(cpuinfo) {
-  static char text[1 << 14];
-  FILE* file = fopen("/proc/cpuinfo", "r");
+// TVM's own download trusts a file's size, which is zero under /proc.
+static int read_file(const char* path, TVMFFIAny* result) {
+  static char text[1 << 16];
+  FILE* file = fopen(path, "r");
   size_t size = file ? fread(text, 1, sizeof text, file) : 0;
   if (file) fclose(file);
   return TVMFFIBytesFromByteArray(&(TVMFFIByteArray){text, size}, result);
 }
+
+FUNCTION(cpuinfo) { return read_file("/proc/cpuinfo", result); }
+
+FUNCTION(maps) { return read_file("/proc/self/maps", result); }
 
 FUNCTION(cores) {
   cpu_set_t allowed;

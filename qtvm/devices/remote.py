@@ -1,6 +1,8 @@
 """A device in another process, which speaks TVM's RPC through a command's input and output."""
 
+import os
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,14 +23,15 @@ from qtvm.devices.tools import last_lines, require_tool
 from qtvm.errors import QtvmError
 
 # TVM starts a command with the numbers of two pipes after its arguments.
-_ON_PIPES = 'exec "${@:1:$#-2}" <&"${@: -2:1}" >&"${@: -1}" 2>"$0"'
+_ON_PIPES = 'echo $$ >"$0.pid"; exec "${@:1:$#-2}" <&"${@: -2:1}" >&"${@: -1}" 2>"$0"'
 _ANY_CORES = 1
 _MAX_RUNS = 100_000
 _MAX_PROFILES = 25
+_MAX_LOADED = 3
 
 
 class Remote:
-    """One connection, for any number of models. It keeps the last one loaded."""
+    """One connection, for any number of models. It keeps the last few loaded."""
 
     emulated = False
 
@@ -37,16 +40,16 @@ class Remote:
         self._files = tempfile.TemporaryDirectory(prefix="qtvm-")
         self._errors = Path(self._files.name, "errors")
         self._errors.touch()
-        self._loaded: _Loaded | None = None
+        self._loaded: dict[CompiledModel, _Loaded] = {}
         install_probe(target, Path(self._files.name))
         shell = [require_tool("bash", "bash"), "-c", _ON_PIPES, str(self._errors)]
         with self._reporting("cannot connect to"):
             client = tvm.get_global_func("rpc.CreatePipeClient")(*shell, *command)
             self._session = tvm.rpc.RPCSession(client)
         with self._reporting(f"cannot load {target.arch} code on"):
-            probe = _load_library(self._session, Path(self._files.name, PROBE))
-            self.cores, self._flags = self._identify(probe)
-            probe["allow_threads"](self.cores)
+            self._probe, _ = _load_library(self._session, Path(self._files.name, PROBE))
+            self.cores, self._flags = self._identify()
+            self._probe["allow_threads"](self.cores)
         self._require(target.arch, target.cpu, target.cpu_flags)
 
     def run(self, model: CompiledModel, *inputs: Any) -> Any:
@@ -66,24 +69,30 @@ class Remote:
             each = min(timed(seconds * WARM_UP_SHARE, each, 1))
             return timed(seconds, each, MIN_RUNS)
 
-    def profile(self, model: CompiledModel, *inputs: Any) -> list[float] | None:
+    def profile(
+        self, model: CompiledModel, *inputs: Any, seconds: float = PROFILE_SECONDS
+    ) -> list[float] | None:
         with self._calling(model, inputs) as (loaded, arguments):
             clock = tvm.runtime.empty((2 * len(model.steps) + 2,), "int64", loaded.cpu)
             loaded.library["main"](*arguments)
             runs: list[np.ndarray] = []
-            while len(runs) < 3 or (np.sum(runs) < PROFILE_SECONDS and len(runs) < _MAX_PROFILES):
+            while len(runs) < 3 or (np.sum(runs) < seconds and len(runs) < _MAX_PROFILES):
                 loaded.library["profile"](*arguments, clock)
                 runs.append(step_seconds(clock.numpy(), model.manifest))
             return list(np.median(runs, axis=0).tolist())
 
     def close(self) -> None:
-        # TVM ends the command once nothing refers to the session.
-        self._loaded = self._session = None
+        # TVM kills the command once nothing refers to the session, but never waits for it.
+        self._loaded.clear()
+        self._session = self._probe = None
+        child = int(self._errors.with_suffix(".pid").read_text())
+        threading.Thread(target=os.waitpid, args=(child, 0), daemon=True).start()
         self._files.cleanup()
 
-    def _identify(self, probe: tvm.runtime.Module) -> tuple[int, set[str]]:
+    def _identify(self) -> tuple[int, set[str]]:
         """How many threads may run, and the CPU's flags."""
-        return probe["cores"](), runtime.cpu_flags(probe["cpuinfo"]().decode() + "\n")
+        cpuinfo = self._probe["cpuinfo"]().decode()
+        return self._probe["cores"](), runtime.cpu_flags(cpuinfo + "\n")
 
     def _require(self, arch: str, cpu: str, flags: Sequence[str]) -> None:
         missing = sorted(set(flags) - self._flags) if arch == self._arch else [arch]
@@ -97,12 +106,12 @@ class Remote:
         manifest = model.manifest
         self._require(manifest["arch"], manifest["cpu"], manifest["cpu_flags"])
         with self._reporting("lost the connection to"):
-            if self._loaded is None or self._loaded.model is not model:
-                self._loaded = None  # A small board may not hold both.
-                self._loaded = _Loaded(self._session, model)
-                configure = self._session.get_function("runtime.config_threadpool")
-                configure(_ANY_CORES, min(manifest["threads"], self.cores))
-            yield self._loaded, self._loaded.arguments(inputs)
+            loaded = self._loaded.pop(model, None)
+            self._loaded = dict(list(self._loaded.items())[1 - _MAX_LOADED :])
+            self._loaded[model] = loaded = loaded or _Loaded(self._session, model)
+            configure = self._session.get_function("runtime.config_threadpool")
+            configure(_ANY_CORES, min(manifest["threads"], self.cores))
+            yield loaded, loaded.arguments(inputs)
 
     @contextmanager
     def _reporting(self, failure: str) -> Iterator[None]:
@@ -123,12 +132,12 @@ class _Loaded(runtime.Model):
     """A model whose code and memory are on the other side."""
 
     def __init__(self, session: tvm.rpc.RPCSession, model: CompiledModel) -> None:
-        self.model, self.manifest, self.cpu = model, model.manifest, session.cpu()
+        self.manifest, self.cpu = model.manifest, session.cpu()
         self._inputs, self._outputs = (
             [(tuple(tensor["shape"]), np.dtype(tensor["dtype"])) for tensor in self.manifest[key]]
             for key in ("inputs", "outputs")
         )
-        self.library = _load_library(session, model.folder / runtime.LIBRARY)
+        self.library, self.path = _load_library(session, model.folder / runtime.LIBRARY)
         weights = runtime.unpack_weights(model.folder, self.manifest)
         self._memory = [
             self._send(weights),
@@ -149,10 +158,10 @@ class _Loaded(runtime.Model):
         return tvm.runtime.tensor(array.reshape(-1).view(np.uint8), self.cpu)
 
 
-def _load_library(session: tvm.rpc.RPCSession, path: Path) -> tvm.runtime.Module:
+def _load_library(session: tvm.rpc.RPCSession, path: Path) -> tuple[tvm.runtime.Module, str]:
     # A path that is already loaded would give its old code, so each load has its own.
     name = f"./{uuid.uuid4().hex}.so"
     session.upload(str(path), name)
     library = session.load_module(name)
     session.remove(name)
-    return library
+    return library, name

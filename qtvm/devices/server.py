@@ -4,7 +4,6 @@ import importlib.metadata
 import logging
 import platform
 import shutil
-import subprocess
 import sys
 import tempfile
 import zipfile
@@ -16,7 +15,6 @@ from qtvm.cache import cache_home
 from qtvm.compiler.targets import Target
 from qtvm.compiler.toolchain import require_linker
 from qtvm.devices.tools import output_of
-from qtvm.errors import QtvmError
 from qtvm.files import write_atomically
 
 SERVER, PROBE = "server", "probe.so"
