@@ -1,5 +1,7 @@
 """Latency, time per layer and peak memory: each engine in its own process, on a quiet machine."""
 
+import ctypes
+import gc
 import json
 import logging
 import time
@@ -79,9 +81,17 @@ def _on_quiet_machine(
         if reuse and (stored := cache.get("timing", key)):  # by the job that we waited for
             return json.loads(stored), True
         log.info(purpose)
+        _return_free_memory()
         measured = run_isolated(call, purpose, with_torch=with_torch)
         cache.put("timing", key, json.dumps(measured).encode())
     return measured, False
+
+
+def _return_free_memory() -> None:
+    # glibc keeps the hundreds of megabytes that quantizing freed, and the child needs its own.
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _measure(reopen: Callable[[], Runner], batch: np.ndarray, seconds: float) -> dict[str, Any]:
