@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, te, tirx
 
 from qtvm.cache import digest
@@ -36,24 +37,38 @@ class Definition:
     def schedule(self) -> s_tir.Schedule:
         return s_tir.Schedule(tvm.IRModule({"main": self.function}), error_render_level="none")
 
-    def replayed(self, record: Mapping[str, Any] | None) -> tirx.PrimFunc | None:
-        """The function as a record's trace schedules it, if there is one that still applies."""
-        if is_traced(record):
+    def replay(self, record: Mapping[str, Any]) -> s_tir.Schedule | None:
+        """The schedule that a record's trace leads to, if it has one that still applies."""
+        if is_traced(record) and not self.is_opaque:
             schedule = self.schedule()
             with suppress(RuntimeError, ValueError, TypeError, LookupError):
-                s_tir.Trace.apply_json_to_schedule((record or {})["trace"], schedule)
-                return schedule.mod["main"]
+                s_tir.Trace.apply_json_to_schedule(record["trace"], schedule)
+                return schedule
         return None
+
+    def replayed(self, record: Mapping[str, Any] | None) -> tirx.PrimFunc | None:
+        schedule = self.replay(record or {})
+        return schedule.mod["main"] if schedule else None
 
     def spread(self, lanes: int, threads: int) -> tirx.PrimFunc:
         """The function made parallel and vectorized by a rule, with no search."""
+        if self.is_opaque:
+            # One thread of several may be running it, and TVM cannot nest parallel loops.
+            serial = tvm_ffi.structural_map(self.function, (tirx.For, _serial))
+            return self.function if threads > 1 else serial
         schedule = self.schedule()
-        # Scans and external calls have no blocks that could be reordered; they stay as they are.
-        with suppress(s_tir.ScheduleError):
-            for block in schedule.get_child_blocks(schedule.get_sblock("root")):
-                with suppress(s_tir.ScheduleError):
-                    _spread(schedule, block, lanes, threads)
+        for block in schedule.get_child_blocks(schedule.get_sblock("root")):
+            with suppress(s_tir.ScheduleError):
+                _spread(schedule, block, lanes, threads)
         return schedule.mod["main"]
+
+    @property
+    def is_opaque(self) -> bool:
+        """Scans, scatters and sorts come with their loops fixed."""
+        blocks: list[Any] = []
+        tvm_ffi.structural_walk(self.function, (s_tir.SBlock, blocks.append))
+        inner = [block for block in blocks if block.name_hint != "root"]
+        return not inner or not all(block.iter_vars for block in inner)
 
 
 def is_traced(record: Mapping[str, Any] | None) -> bool:
@@ -117,7 +132,9 @@ class _Inline(Rewriter):
 
 
 def _legalized(node: Node) -> tvm.IRModule:
-    module = relax.transform.LegalizeOps()(_Inline(Graph(isolate(node))).run())
+    with tvm.target.Target("llvm"):
+        module = relax.backend.DispatchSortScan()(_Inline(Graph(isolate(node))).run())
+    module = relax.transform.LegalizeOps()(module)
     # Passed off as elementwise, the functions of an operator that has several all fuse into one.
     for name, function in module.functions_items():
         if isinstance(function, tirx.PrimFunc):
@@ -151,6 +168,10 @@ def _spread(schedule: s_tir.Schedule, block: object, lanes: int, threads: int) -
     if threads > 1 and prod(extents.values()) >= MIN_PARALLEL_WORK:
         schedule.parallel(schedule.fuse(*spatial, outer))
     schedule.vectorize(inner)
+
+
+def _serial(loop: tirx.For) -> tirx.For:
+    return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
 
 def _largest_divisor(number: int, limit: int) -> int:

@@ -1,0 +1,1 @@
+"""Searching for faster schedules by measuring them on the device, and remembering the winners."""

@@ -1,0 +1,55 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from qtvm.compiler.build import build_module
+from qtvm.compiler.targets import resolve_target
+from qtvm.frontend.pytorch import import_model
+from qtvm.quantization.prepare import prepare
+from qtvm.tuning.log import Trial
+from qtvm.tuning.tasks import find_tasks
+
+
+@pytest.fixture(autouse=True)
+def small_population(monkeypatch):
+    monkeypatch.setattr("qtvm.tuning.auto.POPULATION", 8)
+    monkeypatch.setattr("qtvm.tuning.auto.BROOD", 2)
+
+
+def imported(model, images):
+    return prepare(import_model(model, [images.numpy()]))
+
+
+@pytest.mark.parametrize("batch_size", [1, 2], ids=["threads share a layer", "a sample each"])
+def test_metaschedule_computes_every_kind_of_float_layer(batch_size):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(4, 24, 3, stride=2, padding=1, groups=2),
+        nn.ReLU(),
+        nn.GroupNorm(2, 24),
+        nn.Linear(6, 5),
+    )
+    images, target = torch.randn(batch_size, 4, 12, 12), resolve_target(threads=2)
+    module = imported(model, images)
+    tasks = find_tasks(module, target, batch_size, True, {})
+    chosen = {key: task.search("auto").propose() for key, task in tasks.items()}
+    logged = json.loads(json.dumps(chosen))
+
+    built = build_module(module, target, batch_size=batch_size, schedules=logged)
+
+    traced = {step["kernel"] for step in built.steps if step["schedule"] in chosen.values()}
+    assert traced >= {"generic nn.conv2d", "generic nn.group_norm", "generic nn.dense"}
+    np.testing.assert_allclose(built(images.numpy()), model(images).detach(), atol=1e-5)
+
+
+def test_the_search_learns_from_logged_trials_and_repeats_none():
+    module = imported(nn.Linear(32, 48), torch.zeros(1, 12, 32))
+    (task,) = find_tasks(module, resolve_target(threads=1), 1, True, {}).values()
+    for n in range(5):
+        schedule = task.search("auto").propose()
+        assert schedule not in task.history
+        task.history.add(Trial(schedule, 2.0 + n))
+    assert len(task.search("auto")._model.log_times) >= 2

@@ -1,0 +1,187 @@
+"""Real builds and real outputs, on a device whose times are scripted."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import qtvm
+from qtvm.cache import default_cache
+from qtvm.compiler.build import build_module
+from qtvm.compiler.fallback import is_traced
+from qtvm.compiler.targets import resolve_target
+from qtvm.errors import QtvmError
+from qtvm.tuning import tuner
+from qtvm.tuning.log import TuningLog
+from qtvm.tuning.settings import TuneSettings
+
+TARGET = resolve_target(threads=1)
+IMAGES = np.random.default_rng(0).standard_normal((1, 8, 4, 4)).astype("float32")
+
+
+@pytest.fixture(scope="module")
+def quantized():
+    torch.manual_seed(0)
+    return qtvm.quantize(
+        nn.Sequential(nn.Conv2d(8, 16, 1), nn.ReLU(), nn.Conv2d(16, 32, 1)), [IMAGES]
+    )
+
+
+@pytest.fixture
+def log(tmp_path):
+    return TuningLog(tmp_path / "tuning.json", TARGET)
+
+
+class Scripted:
+    """Any schedule but the default takes half the time. Each checked build takes a second."""
+
+    def __init__(self):
+        self.now, self.defaults = 0, None
+
+    def changed(self, model):
+        self.defaults = self.defaults or {s["workload"]: s["schedule"] for s in model.steps}
+        return [s for s in model.steps if s["schedule"] != self.defaults[s["workload"]]]
+
+    def run(self, model, *inputs):
+        self.now += 1
+        return model(*inputs)
+
+    def profile(self, model, *inputs, seconds):
+        changed = self.changed(model)
+        return [self.step_time(step, step in changed) for step in model.steps]
+
+    def step_time(self, step, is_changed):
+        return 0 if not step["workload"] else 0.5 if is_changed else 1
+
+    def time(self, model, *inputs, seconds):
+        return [sum(self.profile(model, seconds=seconds))]
+
+
+@pytest.fixture
+def tune(monkeypatch, quantized, log):
+    def run(device, seconds=6, method="template", module=quantized.module):
+        monkeypatch.setattr(tuner, "open_device", lambda *_: nullcontext(device))
+        monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: device.now))
+        settings = TuneSettings(method, seconds)
+        return tuner.tune(module, TARGET, settings, log, cache=default_cache())
+
+    return run
+
+
+def applied(model):
+    return {step["workload"]: step["schedule"] for step in model.steps if step["schedule"]}
+
+
+def test_faster_schedules_are_found_within_the_budget_and_later_builds_apply_them(
+    tune, quantized, log
+):
+    tuned = tune(Scripted())
+    assert (len(tuned.schedules), tuned.speedup) == (2, 2)
+    assert tuned.seconds <= 6
+    assert log.schedules() == tuned.schedules
+
+    later = qtvm.build(quantized, threads=1, tuning_log=log.path)
+    untuned = qtvm.build(quantized, threads=1, tuning_log=False)
+    assert applied(later) == tuned.schedules != applied(untuned)
+    np.testing.assert_array_equal(later(IMAGES), untuned(IMAGES))
+
+
+def test_a_schedule_with_wrong_output_never_counts(tune, log):
+    class OffByOneBit(Scripted):
+        def run(self, model, *inputs):
+            output = super().run(model, *inputs)
+            if any(step["name"] == "0" for step in self.changed(model)):
+                output.flat[0] = np.nextafter(output.flat[0], np.float32(9))
+            return output
+
+    tuned = tune(OffByOneBit(), seconds=12)
+    wrong, right = sorted(log.entries().values(), key=lambda entry: entry.layer)
+    assert wrong.chosen is None
+    assert [trial.relative_time for trial in wrong.trials] == [None] * tuned.rejected != []
+    assert [right.chosen] == list(tuned.schedules.values())
+
+
+def test_layers_that_gain_while_the_network_loses_are_not_kept(tune, log):
+    class SlowerOverall(Scripted):
+        def time(self, model, *inputs, seconds):
+            return [1 + len(self.changed(model))]
+
+    assert tune(Scripted()).schedules
+    tuned = tune(SlowerOverall())
+    assert (tuned.schedules, tuned.speedup, log.schedules()) == ({}, 1, {})
+
+
+def test_trials_go_to_the_layer_that_takes_the_time(tune, log):
+    class Lopsided(Scripted):
+        def step_time(self, step, is_changed):
+            return super().step_time(step, is_changed) * (1000 if step["name"] == "2" else 1)
+
+    tune(Lopsided())
+    assert [entry.layer for entry in log.entries().values()] == ["2"]
+
+
+def test_an_interrupted_search_keeps_its_gains_and_resumes(tune, log, monkeypatch):
+    class Interrupted(Scripted):
+        def run(self, model, *inputs):
+            if log.schedules():
+                raise KeyboardInterrupt
+            return super().run(model, *inputs)
+
+    def tried():
+        return {(key, str(t.schedule)) for key, e in log.entries().items() for t in e.trials}
+
+    monkeypatch.setattr(tuner, "CONFIRM_SECONDS", 1)
+    with pytest.raises(KeyboardInterrupt):
+        tune(Interrupted(), seconds=100)
+    before = tried()
+    resumed = tune(Scripted())
+    assert resumed.speedup == 2
+    assert len(tried() - before) == resumed.trials > 0
+
+
+def test_metaschedule_competes_with_our_schedules(tune, quantized, log, monkeypatch):
+    class FondOfTraces(Scripted):
+        def step_time(self, step, is_changed):
+            wins = is_traced(step["schedule"]) and step["name"] == "2"
+            return 0.1 if wins else super().step_time(step, is_changed)
+
+    monkeypatch.setattr("qtvm.tuning.auto.POPULATION", 8)
+    tune(FondOfTraces(), seconds=7, method="auto", module=quantized.prepared)
+    winners = {entry.layer: is_traced(entry.chosen) for entry in log.entries().values()}
+    assert winners == {"0": False, "2": True}
+
+
+def test_a_record_that_no_longer_applies_is_passed_over(quantized):
+    build = lambda chosen: build_module(  # noqa: E731
+        quantized.prepared, TARGET, schedules=chosen, cache=default_cache()
+    )
+    defaults = applied(build({}))
+    first, second = defaults
+    stale = {
+        first: defaults[first] | {"retired_knob": 3},
+        second: {"algorithm": "metaschedule", "trace": [[["Retired", [], [], []]], []]},
+    }
+    assert applied(build(stale)) == defaults
+
+
+def test_tuning_by_real_times_changes_no_output(quantized, log):
+    tuned = qtvm.build(quantized, threads=1, tune="template", tune_seconds=2, tuning_log=log.path)
+    assert applied(tuned).items() >= log.schedules().items()
+    assert log.path.exists()
+    untuned = qtvm.build(quantized, threads=1, tuning_log=False)
+    np.testing.assert_array_equal(tuned(IMAGES), untuned(IMAGES))
+
+
+def test_a_cpu_that_cannot_be_timed_is_refused(quantized):
+    foreign = "cortex-a72" if TARGET.arch == "x86_64" else "x86-avx2"
+    with pytest.raises(QtvmError, match=r"real times.*target\.device"):
+        qtvm.build(quantized, foreign, tune="template")
+
+
+@pytest.mark.parametrize("settings", [{"method": "fast"}, {"seconds": 0}, {"seconds": np.nan}])
+def test_bad_settings_are_refused(settings):
+    with pytest.raises(QtvmError, match=r"tune\.\w+ must be"):
+        TuneSettings(**settings)
