@@ -28,6 +28,9 @@ from qtvm.quantization.quantize import Quantized, quantize_module
 from qtvm.quantization.relay.qconfig import scoped_settings
 from qtvm.quantization.samples import Samples, as_arrays
 from qtvm.quantization.settings import QuantSettings
+from qtvm.tuning import tuner
+from qtvm.tuning.log import TuningLog
+from qtvm.tuning.settings import DEFAULT_SECONDS, TuneSettings
 
 Model = torch.nn.Module | torch.export.ExportedProgram | tvm.IRModule | str | PathLike[str]
 
@@ -66,8 +69,18 @@ def build(
     threads: int | None = None,
     cpu: str | None = None,
     intrinsic: str = "auto",
+    tune: str = "none",
+    tune_seconds: float = DEFAULT_SECONDS,
+    tuning_log: bool | str | PathLike[str] = True,
+    device: str | None = None,
 ) -> CompiledModel:
-    """Compile what `quantize` returned, or a float Relax module such as its `prepared`."""
+    """Compile what `quantize` returned, or a float Relax module such as its `prepared`.
+
+    `tune` is `template` or `auto` to search for faster schedules first, here or on the board at
+    `device`. Every build applies what `tuning_log` holds: a file, the default one, or none.
+    """
+    path = tuning_log if isinstance(tuning_log, bool) else str(Path(tuning_log))
+    settings = TuneSettings(tune, tune_seconds, path)
     resolved = resolve_target(target, cpu=cpu, intrinsic=intrinsic, threads=threads)
     if isinstance(model, Quantized):
         module, default = model.module, model.batch_size
@@ -77,7 +90,9 @@ def build(
     batch_size = (default or rows) if batch_size is None else batch_size
     if batch_size % rows:
         raise QtvmError(f"the module takes {rows} samples at once, so not a batch of {batch_size}")
-    return build_module(module, resolved, batch_size=batch_size // rows)
+    calls, log = batch_size // rows, TuningLog(settings.log_path(), resolved)
+    tuned = tuner.tune(module, resolved, settings, log, address=device, batch_size=calls)
+    return build_module(module, resolved, batch_size=calls, schedules=tuned.schedules)
 
 
 def _opened(model: Model) -> torch.nn.Module | Exported | tvm.IRModule:

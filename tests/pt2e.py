@@ -1,4 +1,4 @@
-"""Models quantized by torchao. `python -m tests.pt2e` writes the QAT fixture, which is slow to make."""
+"""Models quantized by torchao. `python -m tests.pt2e` writes the QAT file, as that is slow."""
 
 import torch
 from torch import nn
