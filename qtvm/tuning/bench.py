@@ -49,11 +49,12 @@ class Bench:
         """The build with `schedules`, if it compiles and its outputs are the untuned build's."""
         try:
             model = self._build(schedules) if schedules else self.untuned
+            outputs = self._outputs(model)
         except (RuntimeError, ValueError, TypeError) as error:
-            log.debug("A candidate did not compile: %s", error)
+            log.debug("A candidate failed: %s", error)
             return None
         tolerance = 0 if schedules.keys() <= self.integer else FLOAT_TOLERANCE
-        pairs = zip(self._outputs(model), self._expected, strict=True)
+        pairs = zip(outputs, self._expected, strict=True)
         return model if all(_agrees(*pair, tolerance) for pair in pairs) else None
 
     def measure(self, schedules: Schedules) -> dict[str, float | None]:
