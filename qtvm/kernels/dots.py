@@ -38,6 +38,10 @@ class Dot:
     # Pixels that share an accumulator, which then has `lanes / rows` channels of each.
     rows: int = 1
     temporaries: int = 0
+    # Vector instructions that it takes to make an operand of one group of a loaded pixel.
+    shuffles: float = 0
+    # On cores that decode fewer instructions than they could execute: what each one costs there.
+    decoding: float = 0
     # How many products are summed in int16 before they are widened.
     narrow_sum: int = 0
 
@@ -114,10 +118,23 @@ VPDPWSSD = Dot("vpdpwssd", "int16", "int16", 2, _vnni("vpdpwssd"))
 VPMADDUBSW = Dot("vpmaddubsw", "uint8", "int8", 4, _pmaddubsw, cost=2, temporaries=2, narrow_sum=2)
 VPMADDWD = Dot("vpmaddwd", "int16", "int16", 2, _pmaddwd, cost=1.3, temporaries=1)
 
-FMLA = Dot("fmla", "float32", "float32", 1, _fma, depths=(4, 2, 1))
-SMLAL = Dot("smlal", "int16", "int16", 1, _widening, depths=(8, 4))
+FMLA = Dot("fmla", "float32", "float32", 1, _fma, depths=(4, 2, 1), decoding=0.8)
+SMLAL = Dot("smlal", "int16", "int16", 1, _widening, cost=2, depths=(8, 4))
+# Two products share an int16 lane. That is exact unless both operands can be -128.
 SMULL = Dot(
-    "smull", "int8", "int8", 2, _smull, depths=(16, 8, 4), fused=2, temporaries=3, narrow_sum=2
+    "smull",
+    "int8",
+    "int8",
+    2,
+    _smull,
+    cost=2,
+    depths=(16, 8, 4),
+    fused=2,
+    temporaries=3,
+    shuffles=1,
+    narrow_sum=2,
 )
-SDOT = Dot("sdot", "int8", "int8", 4, _neon("sdot"), depths=(16, 8, 4))
-SMMLA = Dot("smmla", "int8", "int8", 8, _neon("smmla"), depths=(16, 8), rows=2)
+SDOT = Dot("sdot", "int8", "int8", 4, _neon("sdot"), depths=(16, 8, 4), decoding=0.8)
+SMMLA = Dot(
+    "smmla", "int8", "int8", 8, _neon("smmla"), depths=(16, 8), rows=2, temporaries=4, shuffles=0.5
+)

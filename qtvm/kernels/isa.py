@@ -60,6 +60,19 @@ def _round_x86(value: Expr) -> Expr:
     return intrinsic(name, f"int32x{lanes}", value)
 
 
+def _shift_in(words: Expr, pixel: Expr, bits: int) -> Expr:
+    return lanewise("fshr", cast("uint32", pixel), words, like(bits, words))
+
+
+def _shift_in_neon(words: Expr, pixel: Expr, bits: int) -> Expr:
+    """Two instructions, where LLVM's own widening and funnel shift take four on one pipe."""
+    word = bitcast("int32", cast("int8", pixel))
+    table = bitcast("uint8", concat([word, *[tirx.const(0, "int32")] * 3]))
+    places = concat([tirx.const(byte // 4, "uint8") for byte in range(16)])
+    on_top = bitcast("uint32", lanewise("aarch64.neon.tbl1", table, places))
+    return lanewise("aarch64.neon.vsri", on_top, words, tirx.const(bits, "int32"))
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
@@ -71,6 +84,10 @@ class Architecture:
     maximum: Callable[[Expr, Expr], Expr]
     # Orders memory accesses, for the compiler and the processor.
     fence: Callable[[], Expr]
+    # Whether `round` also keeps what is too positive positive.
+    saturates: bool = False
+    # Each 32-bit word moved down by some bits, under its lane of a narrower vector.
+    shift_in: Callable[[Expr, Expr, int], Expr] = _shift_in
 
 
 X86 = Architecture(
@@ -88,6 +105,8 @@ ARM = Architecture(
     lambda a, b: lanewise("minimum", a, b),
     lambda a, b: lanewise("maximum", a, b),
     lambda: tirx.call_llvm_intrin("void", "llvm.aarch64.dmb", 0b1011),  # inner shareable
+    saturates=True,
+    shift_in=_shift_in_neon,
 )
 
 
@@ -104,6 +123,8 @@ class InstructionSet:
     dots: tuple[Dot, ...]
     float_dot: Dot = FMA
     pack: Callable[[Sequence[Expr], str], Expr] = pack
+    # What one core draws from beyond its second-level cache in a cycle, in bytes.
+    bandwidth: float = 24
 
     def dot(self, name: str) -> Dot:
         return next(dot for dot in (*self.dots, self.float_dot) if dot.name == name)
@@ -134,7 +155,11 @@ INSTRUCTION_SETS = (
         32,
         (dots.SMMLA, dots.SDOT, dots.SMLAL),
         dots.FMLA,
+        bandwidth=8,
     ),
-    InstructionSet("sdot", ARM, _NEON | {"dotprod"}, 4, 32, (dots.SDOT, dots.SMLAL), dots.FMLA),
-    InstructionSet("smull", ARM, _NEON, 4, 32, (dots.SMULL, dots.SMLAL), dots.FMLA),
+    InstructionSet(
+        "sdot", ARM, _NEON | {"dotprod"}, 4, 32, (dots.SDOT, dots.SMLAL), dots.FMLA, bandwidth=6
+    ),
+    # Such boards have about 4 GB/s for all their cores, which Winograd's large weights can exhaust.
+    InstructionSet("smull", ARM, _NEON, 4, 32, (dots.SMULL, dots.SMLAL), dots.FMLA, bandwidth=2),
 )

@@ -14,6 +14,7 @@ from qtvm.kernels.tir import Expr
 # A core starts about two multiplies and two loads a cycle, and a multiply takes four cycles.
 ISSUE_WIDTH = 2
 MULTIPLY_LATENCY = 4
+LOOP_INSTRUCTIONS = 6
 MAX_VECTORS = 6
 
 
@@ -34,18 +35,21 @@ class TileShape:
     def fits(self, isa: InstructionSet) -> bool:
         dot = self.dot
         pixels = round_up(self.pixels, dot.rows)
-        # Either the pixels wait in registers while weights pass through, or the other way round.
-        operands = pixels + dot.fused * (1 + (dot.fused > 1)) if dot.depths else self.vectors + 1
+        # Pixels pass through one register, unless they stay for an instruction to pick lanes from.
+        operands = (pixels if dot.depths else 1) + self.vectors * dot.fused
         return pixels * self.vectors + operands + dot.temporaries <= isa.registers
 
     def cycles(self, depth: int) -> float:
         """An estimate for a reduction over `depth` elements."""
-        dot = self.dot
-        multiplies = round_up(self.pixels, dot.rows) * self.vectors * dot.cost
-        loads = self.pixels * dot.group / depth_step(dot, depth) + self.vectors * dot.rows
+        dot, step = self.dot, depth_step(self.dot, depth)
+        # With no lanes to pick from, NEON's load must also spread the group, in a vector pipe.
+        shuffles = 1 if dot.depths and step == dot.group else dot.shuffles / dot.cost
+        multiplies = round_up(self.pixels, dot.rows) * (self.vectors * dot.cost + shuffles)
+        loads = self.pixels * dot.group / step + self.vectors * dot.rows
+        decoded = (multiplies + loads + LOOP_INSTRUCTIONS * dot.group / step) * dot.decoding
         # Weights may come from the second-level cache, at a quarter of the rate of other loads.
-        slots = max(multiplies, loads, 4 * self.vectors, ISSUE_WIDTH * MULTIPLY_LATENCY)
-        steps = round_up(depth, depth_step(dot, depth)) / dot.group
+        slots = max(multiplies, loads, decoded, 4 * self.vectors, ISSUE_WIDTH * MULTIPLY_LATENCY)
+        steps = round_up(depth, step) / dot.group
         return steps * (slots + 0.1 * loads + 0.5) / ISSUE_WIDTH
 
 
@@ -64,7 +68,7 @@ def depth_step(dot: Dot, depth: int) -> int:
     """
     allowed = 0 if dot.accumulator == "float32" else depth // 16
     steps = dot.depths or (dot.group,)
-    return next((step for step in steps if -depth % step <= allowed), steps[-1])
+    return next(step for step in steps if -depth % step <= max(allowed, -depth % steps[-1]))
 
 
 def pack_weights(dot: Dot, weights: np.ndarray) -> np.ndarray:
