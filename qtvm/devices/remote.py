@@ -1,11 +1,11 @@
 """A device in another process, which speaks TVM's RPC through a command's input and output."""
 
 import os
+import signal
 import tempfile
-import threading
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from math import ceil, prod
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,12 @@ class Remote:
         self._errors = Path(self._files.name, "errors")
         self._errors.touch()
         self._loaded: dict[CompiledModel, _Loaded] = {}
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._connect(target, command)
+            on_failure.pop_all()
+
+    def _connect(self, target: Target, command: Sequence[str]) -> None:
         install_probe(target, Path(self._files.name))
         shell = [require_tool("bash", "bash"), "-c", _ON_PIPES, str(self._errors)]
         with self._reporting("cannot connect to"):
@@ -82,11 +88,11 @@ class Remote:
             return list(np.median(runs, axis=0).tolist())
 
     def close(self) -> None:
-        # TVM kills the command once nothing refers to the session, but never waits for it.
         self._loaded.clear()
         self._session = self._probe = None
-        child = int(self._errors.with_suffix(".pid").read_text())
-        threading.Thread(target=os.waitpid, args=(child, 0), daemon=True).start()
+        # TVM does this once nothing refers to the session, but a traceback may for a long time.
+        with suppress(OSError):
+            os.kill(int(self._errors.with_suffix(".pid").read_text()), signal.SIGKILL)
         self._files.cleanup()
 
     def _identify(self) -> tuple[int, set[str]]:
@@ -105,7 +111,7 @@ class Remote:
     ) -> Iterator[tuple["_Loaded", list[Any]]]:
         manifest = model.manifest
         self._require(manifest["arch"], manifest["cpu"], manifest["cpu_flags"])
-        with self._reporting("lost the connection to"):
+        with self._reporting("lost the connection to", "a call failed on"):
             loaded = self._loaded.pop(model, None)
             self._loaded = dict(list(self._loaded.items())[1 - _MAX_LOADED :])
             self._loaded[model] = loaded = loaded or _Loaded(self._session, model)
@@ -114,7 +120,7 @@ class Remote:
             yield loaded, loaded.arguments(inputs)
 
     @contextmanager
-    def _reporting(self, failure: str) -> Iterator[None]:
+    def _reporting(self, failure: str, if_answered: str = "") -> Iterator[None]:
         try:
             yield
         except runtime.ModelError as error:
@@ -123,7 +129,7 @@ class Remote:
             raise
         except (RuntimeError, tvm.error.InternalError) as error:
             if answered := isinstance(error, tvm.error.RPCError) and "RPC call" in str(error):
-                failure = failure.replace("lost the connection to", "a call failed on")
+                failure = if_answered or failure
             reason = last_lines(str(error).encode() if answered else self._errors.read_bytes())
             raise QtvmError(f"{failure} {self.name}: {reason or 'it hung up'}") from None
 
