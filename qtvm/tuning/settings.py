@@ -14,7 +14,7 @@ MAX_SECONDS = 7 * 24 * 3600
 @dataclass
 class TuneSettings:
     method: str = "none"
-    # For each build. The search ends sooner when nothing that is left looks promising.
+    # For a whole run. The search ends sooner when nothing that is left looks promising.
     seconds: float = DEFAULT_SECONDS
     # A file; true for tuning.json in the cache folder; false to read none and write none.
     log: bool | str = True

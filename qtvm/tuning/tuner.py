@@ -47,12 +47,19 @@ class Tuned:
     seconds: float = 0.0
 
 
-def require_timing(target: Target, address: str | None) -> None:
+def require_ready(
+    target: Target, settings: TuneSettings, tuning_log: TuningLog, address: str | None
+) -> None:
+    """What can be refused before any long work."""
+    tuning_log.entries()
+    if settings.method == "none":
+        return
     if address is None and not target.runs_here:
         raise QtvmError(
             f"tuning measures real times, and this machine cannot run code for {target.cpu}; "
             "name a board with target.device"
         )
+    tuning_log.require_writable()
 
 
 def tune(
@@ -74,8 +81,7 @@ def tune(
     """
     if settings.method == "none":
         return Tuned(tuning_log.schedules())
-    require_timing(target, address)
-    tuning_log.require_writable()
+    require_ready(target, settings, tuning_log, address)
     with (
         tempfile.TemporaryDirectory(prefix="qtvm-") as scratch,
         open_device(target, address) as device,
