@@ -1,7 +1,6 @@
 """Real builds and real outputs, on a device whose times are scripted."""
 
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +16,8 @@ from qtvm.errors import QtvmError
 from qtvm.tuning import tuner
 from qtvm.tuning.log import TuningLog
 from qtvm.tuning.settings import TuneSettings
+from tests.devices.servers import ssh_board
+from tests.tuning.scripted import Scripted, tune_on
 
 TARGET = resolve_target(threads=1)
 IMAGES = np.random.default_rng(0).standard_normal((1, 8, 4, 4)).astype("float32")
@@ -35,36 +36,10 @@ def log(tmp_path):
     return TuningLog(tmp_path / "tuning.json", TARGET)
 
 
-class Scripted:
-    """Any schedule but the default takes half the time. Each checked build takes a second."""
-
-    def __init__(self):
-        self.now, self.defaults = 0, None
-
-    def changed(self, model):
-        self.defaults = self.defaults or {s["workload"]: s["schedule"] for s in model.steps}
-        return [s for s in model.steps if s["schedule"] != self.defaults[s["workload"]]]
-
-    def run(self, model, *inputs):
-        self.now += 1
-        return model(*inputs)
-
-    def profile(self, model, *inputs, seconds):
-        changed = self.changed(model)
-        return [self.step_time(step, step in changed) for step in model.steps]
-
-    def step_time(self, step, is_changed):
-        return 0 if not step["workload"] else 0.5 if is_changed else 1
-
-    def time(self, model, *inputs, seconds):
-        return [sum(self.profile(model, seconds=seconds))]
-
-
 @pytest.fixture
 def tune(monkeypatch, quantized, log):
     def run(device, seconds=6, method="template", module=quantized.module):
-        monkeypatch.setattr(tuner, "open_device", lambda *_: nullcontext(device))
-        monkeypatch.setattr(tuner, "time", SimpleNamespace(monotonic=lambda: device.now))
+        tune_on(device, monkeypatch)
         settings = TuneSettings(method, seconds)
         return tuner.tune(module, TARGET, settings, log, cache=default_cache())
 
@@ -167,8 +142,11 @@ def test_a_record_that_no_longer_applies_is_passed_over(quantized):
     assert applied(build(stale)) == defaults
 
 
-def test_tuning_by_real_times_changes_no_output(quantized, log):
-    tuned = qtvm.build(quantized, threads=1, tune="template", tune_seconds=2, tuning_log=log.path)
+@pytest.mark.parametrize("place", ["here", "board"])
+def test_tuning_by_real_times_changes_no_output(quantized, log, tmp_path, place):
+    with ssh_board(tmp_path) if place == "board" else nullcontext() as board:
+        search = {"tune": "template", "tune_seconds": 2, "device": board and board.address}
+        tuned = qtvm.build(quantized, threads=1, tuning_log=log.path, **search)
     assert applied(tuned).items() >= log.schedules().items()
     assert log.path.exists()
     untuned = qtvm.build(quantized, threads=1, tuning_log=False)
