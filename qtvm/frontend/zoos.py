@@ -8,6 +8,7 @@ import huggingface_hub
 import timm
 import torch
 import torchvision
+from huggingface_hub.errors import HfHubHTTPError
 
 from qtvm.errors import QtvmError
 from qtvm.frontend.settings import ModelSettings
@@ -32,7 +33,7 @@ def from_timm(settings: ModelSettings, num_classes: int | None) -> Described:
             raise QtvmError(f"timm has no weights for {name}: set model.checkpoint")
         if settings.image_size and config.fixed_input_size:
             options["img_size"] = settings.image_size
-        if pretrained and (file := _downloaded(config.hf_hub_id)):
+        if pretrained and config.hf_hub_id and (file := _downloaded(name, config.hf_hub_id)):
             # Otherwise every run asks the hub first, and waits if there is no network.
             options["pretrained_cfg_overlay"] = {"file": file, "custom_load": False}
     try:
@@ -71,9 +72,19 @@ def from_torchvision(settings: ModelSettings, num_classes: int | None) -> Descri
     }
 
 
-def _downloaded(repository: str | None) -> str | None:
-    file = repository and huggingface_hub.try_to_load_from_cache(repository, "model.safetensors")
-    return file if isinstance(file, str) else None
+def _downloaded(name: str, repository: str) -> str | None:
+    """The weights' file if it is here already; None if the hub is there to give it."""
+    for filename in ("model.safetensors", "pytorch_model.bin"):
+        if isinstance(file := huggingface_hub.try_to_load_from_cache(repository, filename), str):
+            return file
+    try:
+        # With no network, timm's own download retries for a minute before it gives up.
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, "config.json"))
+    except HfHubHTTPError:
+        pass  # the hub did answer
+    except Exception as error:  # of whichever HTTP library the hub's client uses
+        raise _no_weights(name, error) from error
+    return None
 
 
 def _unknown(zoo: str, name: str, known: Iterable[str]) -> QtvmError:
@@ -85,5 +96,5 @@ def _unknown(zoo: str, name: str, known: Iterable[str]) -> QtvmError:
 def _no_weights(name: str, error: Exception) -> QtvmError:
     return QtvmError(
         f"Could not download the weights of {name}. Check the network, or give a file in "
-        f"model.checkpoint. The cause: {str(error).strip().splitlines()[0]}"
+        f"model.checkpoint. The cause: {next(iter(str(error).splitlines()), type(error).__name__)}"
     )

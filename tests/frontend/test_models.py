@@ -1,3 +1,5 @@
+import socket
+
 import huggingface_hub
 import numpy as np
 import pytest
@@ -92,10 +94,14 @@ def test_an_unknown_name(source, name, message):
 
 
 def test_no_network_for_the_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(QtvmError, match="Could not download the weights of test_resnet"):
-        load_classifier(ModelSettings("timm", "test_resnet"))
+    monkeypatch.setattr(timm, "create_model", None)  # which would retry for a minute
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        monkeypatch.setattr(huggingface_hub, "hf_hub_url", lambda *_: address)
+        with pytest.raises(QtvmError, match=r"download the weights of test_resnet.*refused"):
+            load_classifier(ModelSettings("timm", "test_resnet"))
 
 
 @pytest.mark.parametrize(
