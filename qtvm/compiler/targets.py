@@ -32,8 +32,14 @@ FLAGS = {
         "bmi": "bmi1",
         "avxvnni": "avx_vnni",
     },
-    "aarch64": {"neon": "asimd", "dotprod": "asimddp", "i8mm": "i8mm", "sha3": "sha3"},
+    "aarch64": {"neon": "asimd", "dotprod": "asimddp", "i8mm": "i8mm"},
 }
+# No kernel needs these, but LLVM would slip them into plain code. With them off, a model needs of
+# a board nothing beyond Armv8.0 and its `FLAGS`.
+UNUSED_ON_ARM = (
+    *("sve", "sme", "sha3", "rdm", "fullfp16", "bf16", "complxnum", "fptoint"),
+    *("lse", "rcpc", "cssc", "mops"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,9 +67,8 @@ class Target:
 
     @property
     def llvm(self) -> tvm.target.Target:
-        unused = [f"-{feature}" for feature in FLAGS[self.arch] if feature not in self.features]
-        # Kernels are NEON. Left on, SVE would creep into plain loops, and boards may disable it.
-        unused += ["-sve"] * (self.arch == "aarch64")
+        known = [*FLAGS[self.arch], *UNUSED_ON_ARM * (self.arch == "aarch64")]
+        unused = [f"-{feature}" for feature in known if feature not in self.features]
         return _llvm(self.arch, self.cpu, [*(f"+{name}" for name in self.features), *unused])
 
 

@@ -23,12 +23,17 @@ _BLOCK = np.dtype([("address", "u8"), ("instructions", "u8"), ("runs", "u8")])
 _MAX_BLOCKS = 1 << 21
 
 
+def can_count(target: Target) -> bool:
+    """A statically linked qemu takes no plugins."""
+    return "-plugin" in output_of([require_qemu(target), "-h"], "starting qemu")
+
+
 class BlockCounter:
     """`options` make qemu count, and `blocks()` reads its counts. Exact for a single thread."""
 
     def __init__(self, target: Target, folder: Path) -> None:
         qemu = require_qemu(target)
-        if "-plugin" not in output_of([qemu, "-h"], "starting qemu"):
+        if not can_count(target):
             raise QtvmError(f"{qemu} was built without plugins, so it cannot count instructions")
         major = int(re.findall(r"version (\d+)", output_of([qemu, "-version"], "starting qemu"))[0])
         self._table, plugin = folder / "blocks", folder / "counter.so"

@@ -68,7 +68,9 @@ def estimate_steps(model: CompiledModel, runs: Mapping[int, int]) -> list[Estima
     return [estimate(step["symbol"]) for step in model.steps]
 
 
-def block_cycles(blocks: Iterable[tuple[str, ...]], cpu: str) -> dict[tuple[str, ...], float]:
+def block_cycles(
+    blocks: Iterable[tuple[str, ...]], cpu: str, repetitions: tuple[int, int] = _REPETITIONS
+) -> dict[tuple[str, ...], float]:
     """The cycles of each block, in a steady stream of its like."""
     blocks = list(blocks)
     lines = []
@@ -78,13 +80,13 @@ def block_cycles(blocks: Iterable[tuple[str, ...]], cpu: str) -> dict[tuple[str,
         lines += ["# LLVM-MCA-BEGIN", *body, "# LLVM-MCA-END"]
     views = ["-all-views=false", "-summary-view"]
 
-    def totals(repetitions: int) -> Iterator[int]:
-        options = ["-mtriple=aarch64", f"-mcpu={cpu}", f"-iterations={repetitions}", *views]
+    def totals(count: int) -> Iterator[int]:
+        options = ["-mtriple=aarch64", f"-mcpu={cpu}", f"-iterations={count}", *views]
         source = "\n".join([*lines, ""]).encode()
         report = output_of([require_llvm()[1], *options], "llvm-mca", source)
         return map(int, re.findall(r"Total Cycles:\s+(\d+)", report))
 
-    few, many = _REPETITIONS
+    few, many = repetitions
     rows = zip(blocks, totals(few), totals(many), strict=True)
     return {block: (more - less) / (many - few) for block, less, more in rows}
 

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import qtvm
+from qtvm.devices.estimates import require_llvm
+from qtvm.errors import QtvmError
 from tests.devices.servers import ssh_board
 from tests.support import require_tool
 
@@ -34,6 +36,14 @@ def built(quantized):
 @pytest.fixture
 def qemu():
     return require_tool("qemu-aarch64")
+
+
+@pytest.fixture
+def llvm():
+    try:
+        require_llvm()
+    except QtvmError:
+        require_tool("llvm-mca")
 
 
 @pytest.fixture

@@ -1,0 +1,78 @@
+import platform
+
+import pytest
+from tvm.target import codegen
+
+from qtvm import QtvmError
+from qtvm.compiler import targets
+from qtvm.compiler.runtime import cpu_flags
+from qtvm.compiler.targets import resolve_target
+from tests.devices.servers import A72, N1, V1, cpuinfo
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "expected"),
+    [
+        ("cortex-a72", A72, "smull"),
+        ("neoverse-n1", N1, "sdot"),
+        ("neoverse-v1", V1, "i8mm"),
+        # A virtual machine that hides features, and a CPU newer than LLVM.
+        ("neoverse-v1", N1, "sdot"),
+        ("generic", V1, "i8mm"),
+    ],
+)
+def test_an_arm_host_goes_by_its_features(monkeypatch, cpu, features, expected):
+    flags = cpu_flags(cpuinfo(features))
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(codegen, "llvm_get_system_cpu", lambda: cpu)
+    for module in ("qtvm.compiler.targets", "qtvm.compiler.runtime"):
+        monkeypatch.setattr(f"{module}.cpu_flags", lambda: flags)
+    host = resolve_target()
+    assert (host.arch, host.isa.name, host.runs_here) == ("aarch64", expected, True)
+    assert resolve_target("neoverse-v1").runs_here == (expected == "i8mm")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("cortex-a72", "smull"),
+        ("cortex-a76", "sdot"),
+        ("neoverse-n1", "sdot"),
+        ("neoverse-v1", "i8mm"),
+        ("x86-avx2", "avx2"),
+        ("cortex-a53", "smull"),
+        ("neoverse-v2", "i8mm"),
+    ],
+)
+def test_presets_and_other_llvm_names(name, expected):
+    assert resolve_target(name).isa.name == expected
+    assert resolve_target("host", cpu=name).isa.name == expected
+
+
+def test_generic_keeps_the_architecture():
+    target = resolve_target("neoverse-v1", cpu="generic")
+    assert (target.arch, target.isa.name) == ("aarch64", "smull")
+
+
+@pytest.mark.parametrize("cpu", ["neoverse-v1", "neoverse-v2", "apple-m4"])
+def test_a_lesser_intrinsic_leaves_llvm_nothing_better(cpu):
+    target = resolve_target(cpu, intrinsic="smull")
+    allowed = set(map(str, codegen.llvm_get_cpu_features(target.llvm)))
+    assert target.cpu_flags == ["asimd"] and "neon" in allowed
+    assert allowed.isdisjoint({"dotprod", "i8mm", "sve2", *targets.UNUSED_ON_ARM})
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("cortex-a72", {"intrinsic": "sdot"}, "cortex-a72 lacks sdot.*auto, none, smull"),
+        ("neoverse-n1", {"intrinsic": "i8mm"}, "neoverse-n1 lacks i8mm"),
+        ("x86-avx2", {"intrinsic": "smull"}, "lacks smull"),
+        ("cortex-a72", {"intrinsic": "fast"}, "unknown intrinsic 'fast'"),
+        ("cortex-a27", {}, "unknown CPU 'cortex-a27'; try .*cortex-a"),
+        ("host", {"threads": 0}, "target.threads"),
+    ],
+)
+def test_refusals(name, options, message):
+    with pytest.raises(QtvmError, match=message):
+        resolve_target(name, **options)

@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+
+from qtvm.compiler.targets import resolve_target
+from qtvm.devices.counting import count_runs
+from qtvm.devices.estimates import block_cycles, estimate_steps
+
+pytestmark = pytest.mark.usefixtures("llvm")
+
+
+def test_counts_account_for_every_multiply_and_every_step(qemu, built, images):
+    model = built("neoverse-n1")
+    runs, outputs = count_runs(model, resolve_target("neoverse-n1"), images)
+    np.testing.assert_array_equal(outputs, built()(images))
+    estimates = estimate_steps(model, runs)
+    assert all(estimate.cycles > 0 for estimate in estimates)
+    # All but the few instructions that call the kernels.
+    assert 0.99 < sum(e.instructions for e in estimates) / runs.total() <= 1
+
+    # The largest layer has one inner loop, and no padding of its depth. Its tiles may overlap.
+    step, estimate = next(
+        p for p in zip(model.steps, estimates, strict=True) if p[0]["name"] == "5"
+    )
+    loop = estimate.hottest
+    macs = 16 * sum(line.startswith("sdot") for line in loop.instructions)
+    assert 1 <= macs * loop.runs / step["macs"] < 1.4
+    assert step["macs"] / estimate.cycles < macs / loop.cycles <= 32
+
+
+def test_block_costs_match_arms_optimization_guide():
+    """An N1 starts two sdots a cycle, and a floating-point addition takes two cycles."""
+    independent = tuple(f"sdot v{i}.4s, v30.16b, v31.16b" for i in range(16))
+    chain = ("fadd v0.4s, v0.4s, v1.4s",) * 5
+    assert block_cycles([independent, chain], "neoverse-n1") == {independent: 8, chain: 10}
