@@ -14,7 +14,8 @@ import numpy as np
 
 from qtvm.ir.fusion import Group
 from qtvm.ir.graph import Graph, Node
-from qtvm.kernels.convolution import MEMORY_BANDWIDTH, SECOND_LEVEL_BYTES
+from qtvm.kernels.convolution import SECOND_LEVEL_BYTES
+from qtvm.kernels.isa import InstructionSet
 from qtvm.kernels.tile import ceil_div, round_up
 from qtvm.kernels.views import Rows
 from qtvm.qnn import nn
@@ -40,13 +41,13 @@ class Strip:
 
 
 def plan_chains(
-    graph: Graph, groups: Sequence[Group], lanes: int, threads: int
+    graph: Graph, groups: Sequence[Group], isa: InstructionSet, threads: int
 ) -> tuple[list[Group], dict[Node, Strip]]:
     """The groups with each chain's members side by side, and the strips by their roots."""
     strips: dict[Node, Strip] = {}
     ending: dict[Group, list[Group]] = {}
     for path in _paths(graph, groups):
-        for chain, count in _best_cuts(path, lanes, threads):
+        for chain, count in _best_cuts(path, isa, threads):
             ending[chain[-1]] = chain
             if len(chain) > 1:
                 strips |= zip((g.root for g in chain), _strips(chain, count), strict=True)
@@ -117,47 +118,49 @@ def _strips(chain: Sequence[Group], count: int) -> list[Strip]:
     return strips
 
 
-def _best_cuts(path: list[Group], lanes: int, threads: int) -> list[tuple[list[Group], int]]:
+def _best_cuts(
+    path: list[Group], isa: InstructionSet, threads: int
+) -> list[tuple[list[Group], int]]:
     """The division of a path into chains, with their numbers of strips, that should run fastest."""
     best: list[tuple[float, list[tuple[list[Group], int]]]] = [(0, [])]
     for stop in range(1, len(path) + 1):
-        alone = _alone_cycles(path[stop - 1], lanes, threads) if len(path) > 1 else 0
+        alone = _alone_cycles(path[stop - 1], isa, threads) if len(path) > 1 else 0
         options = [(best[-1][0] + alone, [*best[-1][1], (path[stop - 1 : stop], 0)])]
         for start in range(max(stop - MAX_LENGTH, 0), stop - 1):
             chain = path[start:stop]
             for count in (threads * n for n in STRIPS_PER_THREAD):
                 if count <= chain[-1].root.shape[2]:
-                    cycles = best[start][0] + _chain_cycles(chain, count, lanes, threads)
+                    cycles = best[start][0] + _chain_cycles(chain, count, isa, threads)
                     options.append((cycles, [*best[start][1], (chain, count)]))
         best.append(min(options, key=lambda option: option[0]))
     return best[-1][1]
 
 
-def _alone_cycles(group: Group, lanes: int, threads: int) -> float:
+def _alone_cycles(group: Group, isa: InstructionSet, threads: int) -> float:
     height = group.root.shape[2]
-    work = _work(group, height, lanes) + _weight_bytes(group) / MEMORY_BANDWIDTH
-    return work / threads + _handover(group, threads)
+    work = _work(group, height, isa) + _weight_bytes(group) / isa.bandwidth
+    return work / threads + _handover(group, isa, threads)
 
 
-def _chain_cycles(chain: list[Group], count: int, lanes: int, threads: int) -> float:
+def _chain_cycles(chain: list[Group], count: int, isa: InstructionSet, threads: int) -> float:
     turns = count // threads
     weights = sum(map(_weight_bytes, chain))
-    cycles = weights * (turns if weights > CACHED_BYTES else 1) / MEMORY_BANDWIDTH
+    cycles = weights * (turns if weights > CACHED_BYTES else 1) / isa.bandwidth
     for group, strip in zip(chain, _strips(chain, count), strict=True):
-        spill = _spill(_row_bytes(group) * strip.held.count) if strip.held else 0
-        cycles += turns * (_work(group, strip.rows.count, lanes) + STRIP_CYCLES + spill)
-    return cycles + _handover(chain[-1], threads)
+        spill = _spill(_row_bytes(group) * strip.held.count, isa) if strip.held else 0
+        cycles += turns * (_work(group, strip.rows.count, isa) + STRIP_CYCLES + spill)
+    return cycles + _handover(chain[-1], isa, threads)
 
 
-def _handover(group: Group, threads: int) -> float:
+def _handover(group: Group, isa: InstructionSet, threads: int) -> float:
     row, height = _row_bytes(group), group.root.shape[2]
     # Two rows at each boundary change hands; of a low image, most of it does.
     shared = HANDOVER_CYCLES + HANDOVER_CYCLES_PER_BYTE * row * min(height, 2 + 16 / height)
-    return _spill(row * height / threads) + shared * (threads > 1)
+    return _spill(row * height / threads, isa) + shared * (threads > 1)
 
 
-def _spill(size: float) -> float:
-    return 2 * max(size - CACHED_BYTES, 0) / MEMORY_BANDWIDTH
+def _spill(size: float, isa: InstructionSet) -> float:
+    return 2 * max(size - CACHED_BYTES, 0) / isa.bandwidth
 
 
 def _row_bytes(group: Group) -> int:
@@ -177,7 +180,7 @@ def _is_winograd(group: Group) -> bool:
     return anchor.attrs["groups"] == anchor.attrs["strides"][0] == 1 and anchor.args[1].shape[1] > 8
 
 
-def _work(group: Group, rows: int, lanes: int) -> float:
+def _work(group: Group, rows: int, isa: InstructionSet) -> float:
     """Rough cycles for some rows of a layer on one core."""
     _, channels, _, width = group.root.shape
     anchor, per_vector = group.anchor, 1 + 0.25 * len(group.elementwise)
@@ -191,4 +194,4 @@ def _work(group: Group, rows: int, lanes: int) -> float:
         per_vector += nn.window_sizes(**anchor.attrs).max() / (
             8 if anchor.op == "nn.max_pool" else 2
         )
-    return rows * width * max(channels / lanes, 1 / 4) * per_vector
+    return rows * width * max(channels / isa.lanes, 1 / 4) * per_vector

@@ -32,9 +32,7 @@ def lower_groups(
     tuned: Schedules,
 ) -> Program:
     """A program that computes `samples` calls of the graph at once, on `threads` threads."""
-    groups, strips = (
-        plan_chains(graph, groups, isa.lanes, threads) if samples == 1 else (groups, {})
-    )
+    groups, strips = plan_chains(graph, groups, isa, threads) if samples == 1 else (groups, {})
     tensors = Tensors(graph, groups, isa, threads, samples, strips)
     kernels: dict[str, Callable[[Group, Node], None]] = {
         **dict.fromkeys(LINEAR, LinearLowering(tensors, tuned)),

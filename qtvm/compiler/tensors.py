@@ -156,6 +156,9 @@ class Tensors:
             return self._allocate(node, 1, whole_vectors=bool(anchor), padding=padding, held=held)
         if padding and axis % len(node.shape) == 1:
             return self._allocate(node, axis, whole_vectors=bool(anchor), padding=padding)
+        if longer := _extension(node):
+            before = (slice(None),) * (node.attrs["axis"] % len(node.shape) + 1)
+            return self.destination(longer)[*before, : node.shape[node.attrs["axis"]]]
         for user in node.users:
             if user.op == "concat" and (part := self._inside(node, user, anchor)):
                 return part
@@ -163,7 +166,7 @@ class Tensors:
 
     def _inside(self, node: Node, concat: Node, anchor: Node | None) -> View | None:
         """`node`'s own place in a concatenation, if its kernel can write there."""
-        if concat in self.graph.outputs:
+        if not concat.users:
             return None
         part = concat_parts(concat, self.destination(concat))[concat.args.index(node)]
         if anchor is None:
@@ -191,6 +194,19 @@ class Tensors:
 
     def _foreign(self, kind: str, node: Node) -> View:
         return self.plain(node.shape, node.dtype, kind)
+
+
+def _extension(node: Node) -> Node | None:
+    """For a concatenation, the longest one that begins with it, as those of a dense block do."""
+    if node.op != "concat":
+        return None
+    longer = [
+        other
+        for other in node.args[0].users
+        if other.op == "concat" and other.attrs == node.attrs and other.users
+        if len(other.args) > len(node.args) and other.args[: len(node.args)] == node.args
+    ]
+    return max(longer, key=lambda other: len(other.args), default=None)
 
 
 def concat_parts(concat: Node, whole: View) -> list[View]:

@@ -14,8 +14,6 @@ from qtvm.kernels.kernel import Kernel
 from qtvm.kernels.tile import round_up
 from qtvm.kernels.views import View, merged_axes
 
-# What one core draws from beyond its second-level cache in a cycle, in bytes.
-MEMORY_BANDWIDTH = 24
 CACHE_LINE = 64
 FIRST_LEVEL_BYTES = 32 * 1024
 SECOND_LEVEL_BYTES = 1024 * 1024

@@ -178,8 +178,7 @@ class _Window:
 
     def _shifted_in(self, states: list[Expr], columns: Iterable[Index]) -> list[Expr]:
         for column in columns:
-            word = states[-1]
-            pixel = tir.cast("uint32", self._pixel(column))
-            shifted = tir.lanewise("fshr", pixel, word, tir.like(32 // self._dot.group, word))
+            shift_in = self._kernel.isa.architecture.shift_in
+            shifted = shift_in(states[-1], self._pixel(column), 32 // self._dot.group)
             states = [*states, self._kernel.let(shifted)]
         return states

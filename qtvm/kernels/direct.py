@@ -13,7 +13,6 @@ import numpy as np
 from qtvm.kernels import tir
 from qtvm.kernels.convolution import (
     FIRST_LEVEL_BYTES,
-    MEMORY_BANDWIDTH,
     SECOND_LEVEL_BYTES,
     Convolution,
     block_starts,
@@ -73,13 +72,13 @@ class Direct:
         if self.chunk:
             own = ceil_div(tiles, threads)
             passes = ceil_div(own, self.chunk) if weights > SECOND_LEVEL_BYTES // 2 else 1
-            return own * blocks * tile + passes * weights / MEMORY_BANDWIDTH
+            return own * blocks * tile + passes * weights / isa.bandwidth
         # Other threads wrote most of the input, and will read most of the output.
         foreign = (data + conv.epilogue.output.bytes / 2) * (1 - 1 / threads)
         foreign += data * blocks / threads * (data > SECOND_LEVEL_BYTES // 2) + data / 8
         return (
             ceil_div(tiles * blocks, threads) * tile
-            + (weights / threads + foreign) / MEMORY_BANDWIDTH
+            + (weights / threads + foreign) / isa.bandwidth
         )
 
     def emit(self, kernel: Kernel, conv: Convolution) -> None:

@@ -91,7 +91,10 @@ class Epilogue:
         points = [_Point(self, kernel, cursors, result, lanes, axis) for result in results]
         clip = self._saturating_clip
         if clip is None or lanes != kernel.isa.lanes:
-            return [self._stored(point.value(self.root)) for point in points]
+            values = [point.value(self.root) for point in points]
+            if self.output.shift:
+                return tir.split(kernel.let(self._stored(tir.concat(values))), lanes)
+            return list(map(self._stored, values))
         # Clip and cast are one saturating pack, and what the pack leaves to clip is done on bytes.
         words = [kernel.let(self._unclipped(kernel, point, clip)) for point in points]
         packed = kernel.isa.pack((words * VECTORS_PER_PACK)[:VECTORS_PER_PACK], self.root.dtype)
@@ -126,7 +129,7 @@ class Epilogue:
             return point.value(source)
         source = source.args[0] if self._computes(source, "round") else source
         value = point.value(source)
-        if self._magnitude(source) >= 2**30:
+        if not kernel.isa.architecture.saturates and self._magnitude(source) >= 2**30:
             value = arithmetic.minimum(kernel, value, tir.like(clip.literals[1], value))
         return kernel.isa.architecture.round(value)
 

@@ -60,11 +60,20 @@ def shuffle(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
 
 
 def concat(vectors: Sequence[Expr]) -> Expr:
+    if all(_is_word(vector, lanes_of(vector)) for vector in vectors):
+        return bitcast(element_of(vectors[0]), concat([bitcast("int32", v) for v in vectors]))
     return shuffle(vectors, range(sum(map(lanes_of, vectors))))
 
 
 def split(vector: Expr, lanes: int) -> list[Expr]:
+    if _is_word(vector, lanes):
+        return [bitcast(element_of(vector), word) for word in split(bitcast("int32", vector), 1)]
     return [shuffle([vector], range(i, i + lanes)) for i in range(0, lanes_of(vector), lanes)]
+
+
+def _is_word(vector: Expr, lanes: int) -> bool:
+    """NEON has no vector of four bytes: LLVM would move them one by one, but not as an int32."""
+    return lanes == 4 and element_of(vector) in ("int8", "uint8")
 
 
 def intrinsic(name: str, result: str, *args: Expr) -> Expr:

@@ -17,7 +17,6 @@ import numpy as np
 from qtvm.kernels import tir
 from qtvm.kernels.convolution import (
     CACHE_LINE,
-    MEMORY_BANDWIDTH,
     SECOND_LEVEL_BYTES,
     Convolution,
     in_blocks,
@@ -144,7 +143,7 @@ class Winograd:
         resident = panel * blocks + points * batch * inputs * item_bytes <= SECOND_LEVEL_BYTES * 0.6
         fetched = panel * (min(items, blocks) if resident else items)
         work = points * self.chunk * tile + transform_out
-        return own_chunks * transform_in + items * work + fetched / MEMORY_BANDWIDTH
+        return own_chunks * transform_in + items * work + fetched / isa.bandwidth
 
     def emit(self, kernel: Kernel, conv: Convolution) -> None:
         emitter = _Emitter(self, kernel, conv)
