@@ -72,9 +72,10 @@ class Annotate(Rewriter):
     def _layer_input(self, layer: Node) -> Expr:
         """The layer's data, behind a quantizer of its own if it has none that the layer can use."""
         data, axis = layer.args[0], channel_axis(layer)
-        if data in self._grids and suits(layer, data, self._grids[data].scale):
+        grid, largest = self._grids.get(data), self._widths[layer.layer].largest_code(layer)
+        if grid and suits(layer, data, grid.scale) and largest >= min(grid.high, BYTE):
             return self.tensor(data)
-        key = data, axis, self._widths[layer.layer].largest_code(layer)
+        key = data, axis, largest
         if key not in self._private:
             self.builder.layer = f"{layer.layer}.input"
             self._private[key] = _quantizer(self.tensor(data), self._open_grid(*key))
@@ -118,7 +119,8 @@ class Annotate(Rewriter):
             if demand.layers and (
                 node in from_layers or not (demand.arithmetic or demand.prefers_float)
             ):
-                chosen[node] = _common_code(demand.layers)
+                # A skip connection keeps a byte, and narrower layers read a copy of their own.
+                chosen[node] = _common_code(demand.layers + [BYTE] * bool(demand.arithmetic))
             elif demand.arithmetic and node in from_layers and not demand.prefers_float:
                 # Fewer bits here would make no layer cheaper.
                 chosen[node] = max(BYTE, *demand.arithmetic)

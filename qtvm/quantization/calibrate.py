@@ -25,16 +25,27 @@ BLENDS = (0.0, 0.3, 0.5, 0.7, 0.85, 1.0)
 
 
 def calibrate(
-    module: tvm.IRModule, statistics: Statistics, widths: Mapping[str, LayerWidths], method: str
+    module: tvm.IRModule,
+    statistics: Statistics,
+    widths: Mapping[str, LayerWidths],
+    method: str,
+    ratios: Mapping[str, np.ndarray] | None = None,
 ) -> tvm.IRModule:
-    return Calibrate(Graph(module), statistics, widths, method).run()
+    """`ratios` asks that the scales of some layers' input channels be in given proportions."""
+    return Calibrate(Graph(module), statistics, widths, method, ratios or {}).run()
 
 
 class Calibrate(Rewriter):
     def __init__(
-        self, graph: Graph, statistics: Statistics, widths: Mapping[str, LayerWidths], method: str
+        self,
+        graph: Graph,
+        statistics: Statistics,
+        widths: Mapping[str, LayerWidths],
+        method: str,
+        ratios: Mapping[str, np.ndarray],
     ) -> None:
         super().__init__(graph)
+        self._ratios = ratios
         self._statistics, self._widths, self._clip = statistics, widths, METHODS[method]
 
     def rewrite(self, node: Node) -> Expr:
@@ -48,11 +59,15 @@ class Calibrate(Rewriter):
         seen = self._statistics.tensors[quantizer.name]
         distribution = Distribution(seen, quantizer.attrs["high"])
         channels = np.arange(seen.mean.size).reshape(quantizer.args[1].shape)
-        layers = [
-            _Reader(layer, along_channels(layer, numbers), self._widths, self._statistics)  # type: ignore[arg-type]
+        reached = {
+            layer: along_channels(layer, numbers)  # type: ignore[arg-type]
             for layer, operand, numbers in readers(quantizer, channels)
             if has_constant_weights(layer) and suits(layer, operand, numbers)
-        ]
+        }
+        for layer, numbers in reached.items():
+            if layer.layer in self._ratios and np.array_equal(numbers, channels.ravel()):
+                return self._in_proportion(distribution, self._ratios[layer.layer])
+        layers = [_Reader(*reading, self._widths, self._statistics) for reading in reached.items()]
 
         def trial(blend: float) -> tuple[float, np.ndarray]:
             kept = self._clip(distribution, blend)[:, None]
@@ -62,6 +77,17 @@ class Calibrate(Rewriter):
             return error + sum(layer.weight_error(scale, seen) for layer in layers), limits
 
         return min(map(trial, BLENDS if channels.size > 1 else [0.0]), key=lambda t: t[0])[1]
+
+    def _in_proportion(self, distribution: Distribution, ratios: np.ndarray) -> np.ndarray:
+        """The limits of the blend that is most like `ratios`, stretched to fit them exactly."""
+
+        def misfit(limits: np.ndarray) -> np.ndarray:
+            logs = np.log(limits.sum(0) / ratios + 1e-300)
+            return np.asarray(logs - logs.mean())
+
+        blend = min(BLENDS, key=lambda blend: misfit(distribution.limits(blend)).std())
+        limits = distribution.limits(blend) * self._clip(distribution, blend)[:, None]
+        return np.asarray(limits / np.exp(misfit(limits)))
 
 
 def affine_grid(limits: np.ndarray, largest_code: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,10 +1,12 @@
 """What quantizing a model gives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import tvm
+import yaml
 
+from qtvm.quantization.settings import QuantSettings
 from qtvm.quantization.widths import LayerWidths
 
 # Sees the module after each stage, with the stage's name, and hands it on.
@@ -22,3 +24,9 @@ class Quantized:
     notes: list[str] = field(default_factory=list)
     # What `qtvm.build` builds for unless it is told otherwise.
     batch_size: int | None = None
+    # The settings that give this model without a search, if mixed precision chose its widths.
+    chosen: QuantSettings | None = None
+
+    def chosen_config(self) -> str | None:
+        """`chosen` as a preset for the `quant` group."""
+        return self.chosen and yaml.safe_dump(asdict(self.chosen), sort_keys=False)
