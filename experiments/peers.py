@@ -10,6 +10,7 @@ through its Python interface, and is calibrated on the same embedded photos.
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -28,7 +29,7 @@ from qtvm.machine import usable_cores
 
 ROOT = Path(__file__).resolve().parent.parent
 PRESETS = ["resnet18", "resnet50", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0"]
-CALIBRATION_IMAGES = 16
+CALIBRATION_IMAGES = 8
 
 
 @dataclass(frozen=True)
@@ -71,19 +72,27 @@ def load_model(name, size):
     return model, np.stack([transform(Image.open(photo).convert("RGB")) for photo in photos])
 
 
-def prepare_qtvm(name, case, folder):
+@functools.cache
+def qtvm_module(name, size, bits):
     import qtvm
     from qtvm.frontend.pytorch import import_model
+
+    model, images = load_model(name, size)
+    if bits is None:
+        return import_model(model, [images])
+    # How weights are rounded does not change the time.
+    widths = {"weight_bits": bits, "activation_bits": bits, "rounding": "nearest"}
+    return qtvm.quantize(model, [images], **widths)
+
+
+def prepare_qtvm(name, case, folder):
+    import qtvm
 
     key = f"{case.threads}-{case.batch}-{case.size}-{case.bits}-{case.target}"
     path = folder / f"qtvm-{key}-{code_version()[:8]}"
     if not path.exists():
-        model, images = load_model(name, case.size)
-        widths = {"weight_bits": case.bits, "activation_bits": case.bits, "rounding": "nearest"}
-        module = (
-            qtvm.quantize(model, [images], **widths) if case.bits else import_model(model, [images])
-        )
-        qtvm.build(module, case.target, batch_size=case.batch, threads=case.threads).save(path)
+        options = {"batch_size": case.batch, "threads": case.threads, "tuning_log": False}
+        qtvm.build(qtvm_module(name, case.size, case.bits), case.target, **options).save(path)
     return path
 
 

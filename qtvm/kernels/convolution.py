@@ -15,6 +15,8 @@ from qtvm.kernels.tile import round_up
 from qtvm.kernels.views import View, merged_axes
 
 CACHE_LINE = 64
+# How many times dearer a byte is to take from another core than from the shared cache.
+HANDOVER = 4
 FIRST_LEVEL_BYTES = 32 * 1024
 SECOND_LEVEL_BYTES = 1024 * 1024
 

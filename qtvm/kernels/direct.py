@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from math import prod
@@ -13,6 +13,7 @@ import numpy as np
 from qtvm.kernels import tir
 from qtvm.kernels.convolution import (
     FIRST_LEVEL_BYTES,
+    HANDOVER,
     SECOND_LEVEL_BYTES,
     Convolution,
     block_starts,
@@ -54,7 +55,9 @@ class Direct:
         small = conv.weight[0].nbytes * isa.lanes * 4 <= FIRST_LEVEL_BYTES // 2
         room = FIRST_LEVEL_BYTES // 4 if small else SECOND_LEVEL_BYTES // 4
         for dot in conv.dots(isa):
-            for shape in tile_shapes(isa, dot, height * width, channels):
+            # Widening bytes takes a register for the shuffle's pattern.
+            free = replace(isa, registers=isa.registers - (dot.data != conv.data.storage.dtype))
+            for shape in tile_shapes(free, dot, height * width, channels):
                 chunk = max(1, int(room / pixel_bytes / shape.pixels))
                 for rows in range(1, min(height, shape.pixels) + 1):
                     columns, rest = divmod(shape.pixels, rows)
@@ -74,11 +77,10 @@ class Direct:
             passes = ceil_div(own, self.chunk) if weights > SECOND_LEVEL_BYTES // 2 else 1
             return own * blocks * tile + passes * weights / isa.bandwidth
         # Other threads wrote most of the input, and will read most of the output.
-        foreign = (data + conv.epilogue.output.bytes / 2) * (1 - 1 / threads)
+        foreign = (data + conv.epilogue.output.bytes) * (1 - 1 / threads) * HANDOVER
         foreign += data * blocks / threads * (data > SECOND_LEVEL_BYTES // 2) + data / 8
         return (
-            ceil_div(tiles * blocks, threads) * tile
-            + (weights / threads + foreign) / isa.bandwidth
+            ceil_div(tiles * blocks, threads) * tile + (weights / threads + foreign) / isa.bandwidth
         )
 
     def emit(self, kernel: Kernel, conv: Convolution) -> None:
@@ -107,7 +109,7 @@ class Direct:
             data = kernel.at(conv.data, [*outer, y * stride_y, x * stride_x, start])
             starts = [block * block_width + i * lanes for i in range(self.vectors)]
             tile = Tile(kernel, shape, [tir.load(initial, i, lanes) for i in starts])
-            with kernel.loop(taps[0]) as ky, kernel.loop(taps[1]) as kx, kernel.loop(steps) as k:
+            with kernel.loop(taps[0]) as ky, kernel.loop(taps[1]) as kx, tile.steps(steps) as k:
                 count = kernel.let((ky * taps[1] + kx) * steps + k)
                 at = kernel.let(data.offset([ky * dilation_y, kx * dilation_x, 0]) + k * step)
                 row = kernel.let(block * panel + count * (step * block_width))

@@ -116,9 +116,9 @@ VPDPBUSD = Dot("vpdpbusd", "uint8", "int8", 4, _vnni("vpdpbusd"))
 VPDPWSSD = Dot("vpdpwssd", "int16", "int16", 2, _vnni("vpdpwssd"))
 # Saturates on full 8-bit operands, so it serves narrower ones only.
 VPMADDUBSW = Dot("vpmaddubsw", "uint8", "int8", 4, _pmaddubsw, cost=2, temporaries=2, narrow_sum=2)
-VPMADDWD = Dot("vpmaddwd", "int16", "int16", 2, _pmaddwd, cost=1.3, temporaries=1)
+VPMADDWD = Dot("vpmaddwd", "int16", "int16", 2, _pmaddwd, cost=1.3, temporaries=1, shuffles=0.7)
 
-FMLA = Dot("fmla", "float32", "float32", 1, _fma, depths=(4, 2, 1), decoding=0.8)
+FMLA = Dot("fmla", "float32", "float32", 1, _fma, depths=(4, 3, 2, 1), decoding=0.8)
 SMLAL = Dot("smlal", "int16", "int16", 1, _widening, cost=2, depths=(8, 4))
 # Two products share an int16 lane. That is exact unless both operands can be -128.
 SMULL = Dot(

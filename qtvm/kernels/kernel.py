@@ -95,6 +95,10 @@ class Kernel(Code):
             with self.loop(self.let(last), self.let(first)) as column:
                 yield [*outer, column, *units]
 
+    def opaque(self, value: int) -> Index:
+        """A number that LLVM cannot see, so that a loop up to it is not unrolled."""
+        return self.let(tir.load(self.table(np.array([value], "int64")), 0))
+
     def tile_start(self, tile: Index, size: int, extent: int) -> Index:
         """Where a tile begins. The last one moves back to fit, so that no tile is partial."""
         return self.let(tile * size if extent % size == 0 else least(tile * size, extent - size))

@@ -1,6 +1,7 @@
 """The register tile at the heart of every matrix product: pixels by vectors of channels."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from qtvm.kernels import tir
 from qtvm.kernels.dots import Dot
 from qtvm.kernels.isa import InstructionSet
 from qtvm.kernels.kernel import Kernel
-from qtvm.kernels.tir import Expr
+from qtvm.kernels.tir import Expr, Index
 
 # A core starts about two multiplies and two loads a cycle, and a multiply takes four cycles.
 ISSUE_WIDTH = 2
@@ -96,6 +97,12 @@ class Tile:
         zero = tir.splat(tir.cast(shape.dot.accumulator, tir.index(0)), kernel.isa.lanes)
         return Tile(kernel, shape, [zero] * shape.vectors)
 
+    def steps(self, count: int) -> AbstractContextManager[Index]:
+        """The loop over a reduction."""
+        # Unrolled, x86's separate additions get reassociated until the accumulators spill.
+        rolled = count > 1 and self._shape.dot.temporaries and not self._shape.dot.depths
+        return self._kernel.loop(self._kernel.opaque(count) if rolled else count)
+
     def step(
         self,
         depth: int,
@@ -108,12 +115,14 @@ class Tile:
         """
         kernel, dot, last = self._kernel, self._shape.dot, self._shape.pixels - 1
         width = kernel.isa.lanes // dot.rows * dot.group
+        # Three floats are loaded as four, and the last goes unused.
+        loaded = 1 << (depth - 1).bit_length()
         data: dict[int, Expr] = {}
         weights: dict[tuple[int, int], Expr] = {}
 
         def pixel(index: int) -> Expr:
             if index not in data:
-                data[index] = kernel.let(tir.cast(dot.data, load_pixel(min(index, last), depth)))
+                data[index] = kernel.let(tir.cast(dot.data, load_pixel(min(index, last), loaded)))
             return data[index]
 
         def weight(group: int, column: int) -> Expr:
@@ -121,14 +130,26 @@ class Tile:
                 weights[group, column] = kernel.let(load_weights(group, column * width, width))
             return weights[group, column]
 
+        widens_pairs = dot.group == 2 and tir.element_of(load_pixel(0, 1)) != dot.data == "int16"
         for first in range(0, depth // dot.group, dot.fused):
             groups = range(first, first + dot.fused)
             for row, totals in enumerate(self._totals):
-                pixels = [pixel(row * dot.rows + i) for i in range(dot.rows)]
-                spread = [kernel.let(self._spread(pixels, group)) for group in groups]
+                if widens_pairs:
+                    spread = [kernel.let(self._widened_pair(load_pixel(row, 4)))]
+                else:
+                    pixels = [pixel(row * dot.rows + i) for i in range(dot.rows)]
+                    spread = [kernel.let(self._spread(pixels, group)) for group in groups]
                 for column, total in enumerate(totals):
                     pairs = [(x, weight(g, column)) for x, g in zip(spread, groups, strict=True)]
                     total.set(dot.multiply(total.get(), pairs))
+
+    def _widened_pair(self, four: Expr) -> Expr:
+        """The first two bytes as int16, in every lane: a load that broadcasts, and one shuffle."""
+        lanes = self._kernel.isa.lanes
+        repeated = tir.bitcast("uint8", tir.splat(tir.bitcast("int32", four), lanes))
+        zero = 4 * lanes
+        picks = [pick for lane in range(lanes) for pick in (4 * lane, zero, 4 * lane + 1, zero)]
+        return tir.bitcast("int16", tir.shuffle([repeated, tir.like(0, repeated)], picks))
 
     def _spread(self, pixels: Sequence[Expr], group: int) -> Expr:
         """One group of elements, repeated for every lane, or one group from each of the rows."""

@@ -17,6 +17,7 @@ import numpy as np
 from qtvm.kernels import tir
 from qtvm.kernels.convolution import (
     CACHE_LINE,
+    HANDOVER,
     SECOND_LEVEL_BYTES,
     Convolution,
     in_blocks,
@@ -142,6 +143,8 @@ class Winograd:
         panel = points * inputs * isa.lanes * self.vectors * np.dtype(dot.weight).itemsize
         resident = panel * blocks + points * batch * inputs * item_bytes <= SECOND_LEVEL_BYTES * 0.6
         fetched = panel * (min(items, blocks) if resident else items)
+        if chunks < threads:
+            fetched += (conv.data.bytes + conv.epilogue.output.bytes) * HANDOVER
         work = points * self.chunk * tile + transform_out
         return own_chunks * transform_in + items * work + fetched / isa.bandwidth
 
@@ -248,7 +251,7 @@ class _Emitter:
                 )
             else:
                 tile = Tile.zeros(kernel, shape)
-            with kernel.loop(steps) as k:
+            with tile.steps(steps) as k:
                 at = kernel.let(
                     point * self.input_plane + turn * (schedule.patches * self.pitch) + k * step
                 )
