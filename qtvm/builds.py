@@ -81,6 +81,7 @@ class Builds:
                 "layers": [asdict(layer) for layer in quantized.layers],
                 "errors": [asdict(error) for error in errors],
                 "notes": quantized.notes,
+                "config": quantized.chosen_config(),
             }
             return json.dumps(described, default=lambda array: np.asarray(array).tolist()).encode()
 

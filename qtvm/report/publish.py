@@ -32,5 +32,7 @@ def publish(result: Result, folder: Path, model: CompiledModel | None) -> None:
     (folder / RESULT).unlink(missing_ok=True)
     if model:
         model.save(folder / "model")
+    if chosen := (result["quantization"] or {}).get("config"):
+        write_atomically(folder / "quant" / "chosen.yaml", chosen)
     write_atomically(folder / "report.html", page)
     write_result(folder, result)
