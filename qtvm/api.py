@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from itertools import chain
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -32,7 +32,9 @@ from qtvm.tuning import tuner
 from qtvm.tuning.log import TuningLog
 from qtvm.tuning.settings import DEFAULT_SECONDS, TuneSettings
 
-Model = torch.nn.Module | torch.export.ExportedProgram | tvm.IRModule | str | PathLike[str]
+Model: TypeAlias = (
+    torch.nn.Module | torch.export.ExportedProgram | tvm.IRModule | str | PathLike[str]
+)
 
 
 def quantize(model: Model, batches: Iterable[Any] | None = None, **settings: Any) -> Quantized:

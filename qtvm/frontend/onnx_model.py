@@ -81,6 +81,7 @@ class OnnxModel:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 3  # errors only
         # Between calls its threads would take the cores from the other engines.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         # Without VNNI, its default kernels for uint8 times int8 saturate.

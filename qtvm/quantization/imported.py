@@ -9,7 +9,7 @@ from qtvm.ir.builder import Rewriter, constant
 from qtvm.ir.graph import Expr, Graph, Node
 from qtvm.ir.operators import ELEMENTWISE, FLOAT_LINEAR
 from qtvm.qnn import ops
-from qtvm.quantization import affine_rules
+from qtvm.quantization import imported_rules
 from qtvm.quantization.codes import QUANTIZER, Grid, grids, suits
 from qtvm.quantization.notes import float_layers_note
 from qtvm.quantization.prepare import has_constant_weights, prepare
@@ -37,7 +37,7 @@ def quantize_imported(prepared: tvm.IRModule, stage: Stage) -> Quantized:
     steps = Graph(_with_weights(prepared, lambda codes, step: np.broadcast_to(step, codes.shape)))
     restore = _RestoreCodes(floats, steps)
     simulated = stage("annotate", restore.run())
-    realized = stage("realize", realize(simulated, affine_rules.RULES))
+    realized = stage("realize", realize(simulated, imported_rules.RULES))
     notes = [
         "The model came quantized, and keeps its own scales. It holds no float weights, so each "
         "layer's error counts only the rounding of activations.",

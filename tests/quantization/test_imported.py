@@ -8,13 +8,18 @@ from onnxruntime import quantization as ort
 from torch import nn
 
 import qtvm
+from qtvm import pipeline
 from qtvm.compiler.stock import compile_reference
 from qtvm.frontend.files import float_model, import_file
 from qtvm.ir.graph import Graph
 from qtvm.metrics import sqnr_db
+from qtvm.qnn.sigmoid import precise_sigmoid
 from qtvm.quantization.imported import float_module
 from qtvm.quantization.prepare import prepare
+from tests.colours import ColourNet, overrides
+from tests.modules import module_of
 from tests.pt2e import IMAGES, QAT_FILE, Residual, by_torchao, save
+from tests.support import compose
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 U8, S8 = ort.QuantType.QUInt8, ort.QuantType.QInt8
@@ -152,3 +157,22 @@ def test_fake_quantization_becomes_real():
     quantized = qtvm.quantize(model, [IMAGES])
     assert quantized.layers[0].weight_bits == 4
     np.testing.assert_allclose(run(quantized), model(IMAGES).detach(), atol=1e-5)
+
+
+def test_sigmoids_round_as_the_sources_do(tmp_path):
+    model = nn.Sequential(nn.Conv2d(8, 16, 1), nn.Tanh(), nn.Conv2d(16, 16, 1), nn.SiLU())
+    assert_within_one_step(by_onnx_runtime(model, tmp_path))
+    x = np.linspace(-30, 30, 6001, dtype="float32")[None]
+    sigmoid = qtvm.build(module_of(lambda x: [precise_sigmoid(x)], x), threads=1)
+    np.testing.assert_allclose(sigmoid(x), 1 / (1 + np.exp(-x.astype("float64"))), 0, 1e-6)
+
+
+def test_a_run_takes_a_quantized_file(colours, tmp_path):
+    samples = 2 * torch.randn(8, 3, 1, 1).expand(8, 3, 16, 16).contiguous()
+    path = by_onnx_runtime(ColourNet(), tmp_path, samples)
+    rest = [override for override in overrides(colours) if "model." not in override][1:]
+    config = compose("model=file", f"model.path={path}", "model.image_size=16", *rest)
+    result = pipeline.run(config, tmp_path / "run")
+    assert [engine["top1"] for engine in result["engines"].values()] == [1, 1, 1]
+    assert result["engines"]["tvm_quantized"]["sqnr_db"] > 60
+    assert len(result["quantization"]["errors"]) == 3

@@ -13,8 +13,9 @@ from qtvm.errors import QtvmError
 from qtvm.ir.builder import constant, emit
 from qtvm.ir.graph import Expr, Node
 from qtvm.ir.operators import channel_axis
-from qtvm.qnn import nn, ops
+from qtvm.qnn import nn
 from qtvm.qnn.fixed_point import round_away
+from qtvm.quantization import affine_rules
 from qtvm.quantization.codes import QUANTIZER
 from qtvm.quantization.realize import Realize, Rule
 from qtvm.quantization.relay.annotate import ACTIVATION, is_absent_bias
@@ -54,15 +55,16 @@ class QuantizeRealize(_RelayRule):
         return True
 
     def realize(self, realize: Realize, node: Node, *operands: Any) -> Fixed:
-        source, step, limit = operands[0], node.args[1].array[()], node.attrs["high"]
+        source, step, limit = operands[0], np.float32(node.args[1].array.item()), node.attrs["high"]
         if source is None:
+            # Each reader of a float has a quantizer of its own, and one tensor can serve them all.
             for twin in node.args[0].users:
                 if twin.op == QUANTIZER and twin in realize.values and _same_grid(twin, node):
                     return realize.values[twin]
             scaled = realize.tensor(node.args[0]) * constant(1 / step)
             codes = round_away(scaled, limit=limit, dtype=working_type(limit + 1))
-            fixed = Fixed(codes, step, limit + 1).saturated(limit)
-            return fixed.shared()
+            # As a float32, a 32-bit limit rounds up by one.
+            return Fixed(codes, step, limit + 1).saturated(limit).shared()
         if coarsening := power_of_two(step / source.step):
             rounding = "UPWARD" if self.config.round_for_shift else "FLOOR"
             return source.times(1 / coarsening, step, rounding).saturated(limit)
@@ -78,11 +80,12 @@ class WeightRealize(QuantizeRealize):
 
     def realize(self, realize: Realize, node: Node, *operands: Any) -> Fixed:
         codes, step, _ = node.args
-        return Fixed(codes.expr, step.array[()], int(np.abs(codes.array).max()))
+        return Fixed(codes.expr, np.float32(step.array.item()), int(np.abs(codes.array).max()))
 
 
 class DenseRealize(_RelayRule):
     operators = ("nn.dense",)
+    product = affine_rules.DenseRealize().product
 
     def realize(self, realize: Realize, node: Node, *operands: Any) -> Fixed:
         data, weight = operands
@@ -98,16 +101,10 @@ class DenseRealize(_RelayRule):
             terms.append(term if place == 1 else term * constant(place, wide))
         return Fixed(emit(reduce(op.add, terms)), step, bound)
 
-    def product(self, node: Node, *operands: Expr, data_range: tuple[int, int]) -> Expr:
-        return ops.dense(*operands, data_range=data_range)
-
 
 class Conv2dRealize(DenseRealize):
     operators = ("nn.conv2d",)
-
-    def product(self, node: Node, *operands: Expr, data_range: tuple[int, int]) -> Expr:
-        geometry = {key: node.attrs[key] for key in ("strides", "padding", "dilation", "groups")}
-        return ops.conv2d(*operands, data_range=data_range, **geometry)
+    product = affine_rules.Conv2dRealize().product
 
 
 def _largest_row(codes: np.ndarray) -> int:

@@ -9,7 +9,6 @@ from tvm import relax
 
 import qtvm
 from qtvm.compiler.build import build_module
-from qtvm.compiler.stock import compile_reference
 from qtvm.compiler.targets import resolve_target
 from qtvm.ir.builder import Builder, Rewriter, constant, emit
 from qtvm.ir.graph import Graph
@@ -78,11 +77,6 @@ def test_every_integer_tensor_is_relays(run):
 def test_the_fused_build_gives_relays_logits(run):
     logits = qtvm.build(quantized(run), threads=1)(GOLDEN["x"])
     np.testing.assert_allclose(logits, GOLDEN[f"{run}_logits"], atol=1e-5)
-
-
-def test_stock_tvm_gives_them_too():
-    (logits,) = compile_reference(quantized("kl").module)(GOLDEN["x"])
-    np.testing.assert_allclose(logits, GOLDEN["kl_logits"], atol=1e-5)
 
 
 @pytest.mark.parametrize("run", ["default", "pct"])

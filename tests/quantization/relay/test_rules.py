@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from tvm import relax
 
 import qtvm
+from qtvm import pipeline
 from qtvm.compiler.stock import compile_reference
-from qtvm.ir.builder import Builder
 from qtvm.ir.graph import Graph
 from qtvm.metrics import sqnr_db
 from qtvm.qnn.fixed_point import round_away
@@ -19,16 +18,12 @@ from qtvm.quantization.diagnosis import layer_errors
 from qtvm.quantization.relay.qconfig import QConfig
 from qtvm.quantization.relay.values import Fixed
 from qtvm.quantization.samples import Samples
+from tests.colours import overrides
+from tests.modules import module_of
 from tests.support import compose
 
-op = relax.op
 IMAGES = np.random.default_rng(0).normal(size=(2, 4, 6, 6)).astype("float32")
 SIXTEEN = {"nbit_input": 16, "nbit_weight": 16, "dtype_input": "int16", "dtype_weight": "int16"}
-
-
-def module_of(function, array):
-    x = relax.Var("x", relax.TensorType(array.shape, str(array.dtype)))
-    return Builder().module([x], lambda: function(x))
 
 
 def rnd(x):
@@ -213,3 +208,12 @@ def test_what_relay_dropped_or_wrapped_is_refused(keys, message):
 def test_the_preset_has_relays_keys_and_defaults():
     keys = compose("quant=relay", "quant.qconfig.weight_scale=max").quant.qconfig
     assert keys == asdict(QConfig(weight_scale="max", skip_conv_layers=[0]))
+
+
+def test_a_run_takes_the_preset(colours, tmp_path):
+    keys = "quant.qconfig.skip_conv_layers=[]", "quant.qconfig.calibrate_mode=percentile"
+    result = pipeline.run(compose(*overrides(colours), "quant=relay", *keys), tmp_path / "run")
+    assert result["engines"]["tvm_quantized"]["top1"] == 1
+    assert [layer["name"] for layer in result["quantization"]["layers"]] == ["stem", "body"]
+    with pytest.raises(qtvm.QtvmError, match="weight_bits"):
+        compose("quant=relay", "quant.weight_bits=4")
