@@ -113,7 +113,6 @@ class _Tuner:
         self._bench, self._tasks, self._log, self._clock = bench, tasks, tuning_log, clock
         self._layers = {key: task.layer for key, task in tasks.items()}
         self._tuned, self._champion = Tuned(), bench.untuned
-        self._judged: list[Schedules] = [{}]
 
     def run(self, kinds: Sequence[str], seconds: float) -> Tuned:
         tuned, clock = self._tuned, self._clock
@@ -138,10 +137,7 @@ class _Tuner:
                 status = f"{tuned.trials} schedules, about {self._estimated_speedup():.2f}× as fast"
                 bar.n = min(clock(), seconds)
                 bar.set_postfix_str(status)
-                if (
-                    clock() - confirmed > CONFIRM_SECONDS
-                    and clock() + CONFIRM_SECONDS / 2 < seconds
-                ):
+                if confirmed + CONFIRM_SECONDS < clock() < seconds - CONFIRM_SECONDS / 2:
                     self._confirm()
                     confirmed = clock()
                     if bar.disable:
@@ -197,7 +193,7 @@ class _Tuner:
 
     def _confirm(self) -> None:
         """Let the leaders challenge the champion, and log whoever wins."""
-        if (leaders := self._leaders()) in self._judged:
+        if not (leaders := self._leaders()) or leaders == self._tuned.schedules:
             return
         self._time(leaders)
         leaders, held = self._leaders(), self._tuned.schedules
@@ -209,9 +205,8 @@ class _Tuner:
         self._log.choose(self._tuned.schedules, self._layers)
 
     def _challenge(self, schedules: Schedules) -> bool:
-        if schedules in self._judged:
+        if not schedules or schedules == self._tuned.schedules:
             return False
-        self._judged.append(schedules)
         bench, model = self._bench, self._bench.checked(schedules)
         ratio = model and bench.duel(model, self._champion)
         if model and ratio and self._champion is not bench.untuned:
