@@ -6,9 +6,11 @@ from pathlib import Path
 from qtvm.cache import DEFAULT_MAX_GB, NO_CACHE, Cache, cache_home
 from qtvm.checks import MAX_BATCH_SIZE, MAX_THREADS, require_choice, require_range
 from qtvm.datasets.settings import DataSettings
+from qtvm.devices.address import parse_address
 from qtvm.errors import QtvmError
 from qtvm.frontend.settings import ModelSettings
 from qtvm.quantization.settings import QuantSettings
+from qtvm.tuning.settings import TuneSettings
 
 ENGINES = ("torch", "tvm_fp32", "tvm_quantized")
 
@@ -23,20 +25,8 @@ class TargetSettings:
 
     def __post_init__(self) -> None:
         require_range("target.threads", self.threads, 1, MAX_THREADS)
-        if self.device:
-            raise QtvmError("target.device: this version of qtvm cannot reach a board")
-
-
-@dataclass
-class TuneSettings:
-    method: str = "none"
-    seconds: float = 120.0
-
-    def __post_init__(self) -> None:
-        require_choice("tune.method", self.method, ("none", "template", "auto"))
-        require_range("tune.seconds", self.seconds, 1)
-        if self.method != "none":
-            raise QtvmError(f"tune={self.method}: this version of qtvm cannot tune")
+        if self.device is not None:
+            parse_address(self.device)
 
 
 @dataclass
@@ -53,10 +43,13 @@ class EvalSettings:
     timing_seconds: float = 1.5
     reuse_latency: bool = True
     stop_near_chance: bool = True
+    # How many images must give the same logits on a board or under qemu. Zero skips qemu.
+    verified_images: int = 3
 
     def __post_init__(self) -> None:
         require_range("eval.batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
         require_range("eval.timing_seconds", self.timing_seconds, 0, 3600)
+        require_range("eval.verified_images", self.verified_images, 0, 1000)
         for engine in self.engines:
             require_choice("each of eval.engines", engine, ENGINES)
 
@@ -71,9 +64,12 @@ class CacheSettings:
     def __post_init__(self) -> None:
         require_range("cache.max_gb", self.max_gb, 0, 1e6)
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.dir).expanduser() if self.dir else cache_home()
+
     def open(self) -> Cache:
-        folder = Path(self.dir).expanduser() if self.dir else cache_home()
-        return Cache(folder, int(self.max_gb * 1e9)) if self.enabled else NO_CACHE
+        return Cache(self.folder, int(self.max_gb * 1e9)) if self.enabled else NO_CACHE
 
 
 @dataclass
@@ -90,6 +86,10 @@ class Config:
     def __post_init__(self) -> None:
         if not self.engines:
             raise QtvmError("eval.engines leaves nothing to run")
+
+    @property
+    def tuning_log(self) -> Path | None:
+        return self.tune.log_path(self.cache.folder)
 
     @property
     def engines(self) -> list[str]:

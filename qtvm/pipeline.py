@@ -2,18 +2,22 @@
 
 import tempfile
 from dataclasses import asdict, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from hydra.utils import instantiate
 
+from qtvm import machine
 from qtvm.builds import Builds
-from qtvm.checks import MAX_BATCH_PIXELS
+from qtvm.checks import MAX_BATCH_PIXELS, MAX_THREADS
 from qtvm.compiler.targets import Target, resolve_target
 from qtvm.compiler.toolchain import require_linker
 from qtvm.config import Config
 from qtvm.datasets.dataset import Dataset, choose_images, find_images
+from qtvm.devices import open_device
 from qtvm.errors import QtvmError
+from qtvm.evaluation.elsewhere import Examination, Findings
 from qtvm.evaluation.engines import Engine, filled
 from qtvm.evaluation.roofline import rate_steps
 from qtvm.evaluation.scoring import score
@@ -24,6 +28,8 @@ from qtvm.report.publish import check_output_folder, dump_folder, publish
 from qtvm.report.records import Result
 from qtvm.report.result import assemble
 from qtvm.stages import Stages
+from qtvm.tuning.log import TuningLog
+from qtvm.tuning.tuner import require_ready
 
 # Enough to tell a model that guesses from one that works.
 _PROBED_IMAGES = 24
@@ -54,8 +60,11 @@ def run(config: Config, folder: Path, command: str = "") -> Result:
             scores = score(
                 engines, dataset, model.preprocessing, cache=cache, stop_near_chance=stop
             )
+        findings = _examine(config, builds, engines)
         with stages("time"):
-            measured, peaks = _measure(config, engines, model, dataset, target)
+            measured, peaks = _measure(config, engines, model, dataset, target, findings)
+        for name in set(names) - {"torch"}:
+            measured[name]["tuning"] = builds.tuning(name)
         result = assemble(
             config=asdict(config),
             command=command,
@@ -64,10 +73,13 @@ def run(config: Config, folder: Path, command: str = "") -> Result:
             scores=scores,
             measured=measured,
             peaks=peaks,
+            findings=findings,
             quantization=quantization,
             seconds=stages.seconds,
         )
         publish(result, folder, builds.deliverable(names[-1]) if names != ["torch"] else None)
+    if findings.error:
+        raise QtvmError(f"{findings.error}. The other results are in {folder}")
     return result
 
 
@@ -78,6 +90,10 @@ def _target(config: Config) -> Target:
     )
     if config.engines != ["torch"]:
         require_linker(target)
+        require_ready(target, config.tune, TuningLog(config.tuning_log, target), wanted.device)
+    if wanted.device:
+        with machine.alone(), open_device(target, wanted.device) as board:
+            return replace(target, threads=wanted.threads or min(board.cores, MAX_THREADS))
     return target
 
 
@@ -103,19 +119,42 @@ def _check_early(config: Config, model: Classifier, dataset: Dataset, eager: Eng
         score(engines, probe, model.preprocessing, stop_near_chance=True, progress=False)
 
 
+def _examine(config: Config, builds: Builds, engines: list[Engine]) -> Findings:
+    """What the target's own builds do on the board, or else under qemu."""
+    target, address, count = builds.target, config.target.device, config.eval.verified_images
+    is_emulated = target.arch == "aarch64" and not target.runs_here
+    if not (engines[-1].steps and (address or (is_emulated and count))):
+        return Findings()
+    with builds.stages("device"):
+        pairs = [(engine, builds.deliverable(engine.name)) for engine in engines if engine.steps]
+        images = builds.model.preprocessing.load_all(builds.dataset.scored[: count or 1])
+        examination = Examination(target, pairs, images, builds.cache)
+        return examination.run(address, config.eval.timing_seconds)
+
+
 def _measure(
-    config: Config, engines: list[Engine], model: Classifier, dataset: Dataset, target: Target
+    config: Config,
+    engines: list[Engine],
+    model: Classifier,
+    dataset: Dataset,
+    target: Target,
+    findings: Findings,
 ) -> tuple[dict[str, dict[str, Any]], dict[str, Any] | None]:
     """Each engine's size, latency, memory and steps; and this CPU's peaks."""
     cache, size, reuse = config.cache.open(), config.eval.batch_size, config.eval.reuse_latency
     # This machine's times, torch's included, say nothing about a CPU that it cannot stand in for.
-    seconds = config.eval.timing_seconds if target.runs_here else 0
+    seconds = config.eval.timing_seconds if target.runs_here and not config.target.device else 0
     batch = filled(model.preprocessing.load_all(dataset.scored[:size]), size)
     has_steps = any(engine.steps for engine in engines)
     peaks = measure_peaks(target, cache=cache, reuse=reuse) if seconds and has_steps else None
     measured = {}
     for engine in engines:
         figures = measure_engine(engine, batch, seconds, cache=cache, reuse=reuse)
+        figures |= {"verification": None, **findings.engines[engine.name]}
         steps = rate_steps(engine.steps, figures.pop("step_ms"), peaks)
+        cycles = figures.pop("step_cycles", [])
+        for step, estimate in zip_longest(steps, map(round, cycles)):
+            step["estimated_cycles"] = estimate
+        figures["estimated_cycles"] = round(sum(cycles)) or None
         measured[engine.name] = {**figures, "size_bytes": engine.size_bytes, "steps": steps}
     return measured, peaks

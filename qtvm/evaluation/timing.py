@@ -4,7 +4,6 @@ import ctypes
 import gc
 import json
 import logging
-import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
@@ -15,13 +14,11 @@ import numpy as np
 
 from qtvm import machine, metrics
 from qtvm.cache import NO_CACHE, Cache, digest
+from qtvm.devices import device
 from qtvm.evaluation.engines import Engine, Runner
 from qtvm.isolation import run_isolated
 
-_MIN_RUNS = 10
 _PEAK_TRIES = 3
-_WARM_UP_RUNS = 3
-_WARM_UP_SHARE = 0.2
 # Enough to draw the distribution; the statistics use every run.
 _KEPT_SAMPLES = 400
 
@@ -30,8 +27,16 @@ log = logging.getLogger(__name__)
 
 def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
     """The milliseconds of each call, over `seconds` after a warm-up."""
-    _repeat(call, _WARM_UP_RUNS, seconds * _WARM_UP_SHARE)
-    return _repeat(call, _MIN_RUNS, seconds)
+    return [1e3 * sample for sample in device.time_calls(call, seconds)]
+
+
+def describe_latency(samples: list[float]) -> dict[str, Any]:
+    kept = np.linspace(0, len(samples) - 1, min(len(samples), _KEPT_SAMPLES)).astype(int)
+    return {
+        **metrics.distribution(samples),
+        "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "samples": [round(samples[n], 5) for n in kept],
+    }
 
 
 def measure_engine(
@@ -97,13 +102,8 @@ def _return_free_memory() -> None:
 def _measure(reopen: Callable[[], Runner], batch: np.ndarray, seconds: float) -> dict[str, Any]:
     run = reopen()
     samples = time_calls(partial(run, batch), seconds)
-    kept = np.linspace(0, len(samples) - 1, min(len(samples), _KEPT_SAMPLES)).astype(int)
     return {
-        "latency_ms": {
-            **metrics.distribution(samples),
-            "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
-            "samples": [round(samples[n], 5) for n in kept],
-        },
+        "latency_ms": describe_latency(samples),
         "peak_memory_bytes": peak_memory_bytes(),
         "step_ms": [1e3 * float(s) for s in run.profile(batch)]
         if hasattr(run, "profile")
@@ -118,15 +118,6 @@ def _peaks(target: Any) -> dict[str, Any]:
     tries = [peak.measure_peaks(target) for _ in range(_PEAK_TRIES)]
     rates = {name: max(t.macs_per_second[name] for t in tries) for name in tries[0].macs_per_second}
     return {"macs_per_second": rates, "bytes_per_second": max(t.bytes_per_second for t in tries)}
-
-
-def _repeat(call: Callable[[], object], runs: int, seconds: float) -> list[float]:
-    samples: list[float] = []
-    end = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < end or len(samples) < runs:
-        call()
-        samples.append(1e3 * (time.perf_counter() - start))
-    return samples
 
 
 def peak_memory_bytes() -> int:

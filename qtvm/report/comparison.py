@@ -12,11 +12,17 @@ from qtvm.report import verdict
 from qtvm.report.records import Record, Result
 
 # These change neither the model nor what is measured.
-_INCIDENTAL = ("cache.", "build.dump", "eval.reuse_latency", "eval.stop_near_chance")
+_INCIDENTAL = (
+    "cache.",
+    "build.dump",
+    "eval.reuse_latency",
+    "eval.stop_near_chance",
+    "eval.verified_images",
+)
 FIGURES = (
     *("engine", "images", "top1", "top5", "top1_lost", "p_value", "agreement", "sqnr_db"),
     *("latency_ms", "latency_ms_per_image", "latency_reused", "speedup_over_tvm_fp32"),
-    *("speedup_over_torch", "size_bytes", "peak_memory_bytes"),
+    *("speedup_over_torch", "size_bytes", "peak_memory_bytes", "estimated_cycles"),
 )
 
 
@@ -121,6 +127,7 @@ def _figures(result: Result) -> dict[str, Any]:
         "top1_lost": verdict.top1_lost(result),
         "p_value": (engine["paired"] or {}).get("p_value"),
         "latency_ms": latency,
+        "estimated_cycles": engine.get("estimated_cycles"),
         "latency_ms_per_image": latency and latency / result["config"]["eval"]["batch_size"],
         "latency_reused": verdict.is_reused(engine),
         "speedup_over_tvm_fp32": verdict.speedup(result, "tvm_fp32"),
@@ -146,6 +153,8 @@ def _letter(known: dict[str, str], description: str) -> str:
 
 
 def _describe_machine(result: Result) -> str:
+    if board := result["target"].get("board"):
+        return f"{result['target']['cpu']}, {board['cores']} cores, on {board['address']}"
     machine = result["machine"]
     return f"{machine['cpu']}, {machine['cores']} cores, on {machine['hostname']}"
 

@@ -32,6 +32,12 @@ def megabytes(size: float | None) -> str:
     return f"{size / 1e6:.{0 if size >= 1e8 else 1 if size >= 1e6 else 2}f} MB"
 
 
+def millions(count: float | None) -> str:
+    if count is None:
+        return ABSENT
+    return f"{count / 1e6:,.{1 if count >= 1e7 else 2 if count >= 1e5 else 4}f} M"
+
+
 def times(ratio: float | None) -> str:
     return ABSENT if ratio is None else f"{ratio:.{1 if ratio >= 10 else 2}f}×"
 

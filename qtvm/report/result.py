@@ -15,6 +15,7 @@ from qtvm.report.verdict import warnings
 
 if TYPE_CHECKING:
     from qtvm.compiler.targets import Target
+    from qtvm.evaluation.elsewhere import Findings
 
 
 def assemble(
@@ -26,6 +27,7 @@ def assemble(
     scores: Scores,
     measured: dict[str, dict[str, Any]],
     peaks: dict[str, Any] | None,
+    findings: "Findings",
     quantization: dict[str, Any] | None,
     seconds: dict[str, float],
 ) -> Result:
@@ -50,6 +52,7 @@ def assemble(
             "threads": target.threads,
             "runs_here": target.runs_here,
             "peaks": peaks,
+            "board": findings.board,
         },
         "model": {
             "title": model.settings.title,
@@ -68,6 +71,9 @@ def assemble(
         },
         "reference": scores.reference,
         "engines": {name: scores.summary(name) | figures for name, figures in measured.items()},
+        "verification": list(measured.values())[-1]["verification"],
+        "estimates": findings.estimates,
+        "error": findings.error,
         "quantization": quantization,
         "changed": scores.changed("tvm_quantized"),
         "seconds": {stage: round(value, 2) for stage, value in seconds.items()},

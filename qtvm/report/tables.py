@@ -33,6 +33,7 @@ def engine_columns(result: Result) -> dict[str, list[Cell]]:
         "p90": latency("p90"),
         "Minimum": latency("min"),
         "Spread (IQR)": latency("iqr"),
+        "Estimated cycles": lambda e: (formats.millions(e.get("estimated_cycles")), ""),
         "Size": lambda e: (formats.megabytes(e["size_bytes"]), ""),
         "Peak memory": lambda e: (formats.megabytes(e["peak_memory_bytes"]), ""),
     }
@@ -60,6 +61,7 @@ def run_columns(comparison: Comparison) -> dict[str, list[Cell]]:
         measures["Per image"] = figure("latency_ms_per_image", formats.milliseconds)
     measures["Over TVM fp32"] = figure("speedup_over_tvm_fp32", formats.times)
     measures["Over torch"] = figure("speedup_over_torch", formats.times)
+    measures["Estimated cycles"] = figure("estimated_cycles", formats.millions)
     measures["Size"] = figure("size_bytes", formats.megabytes)
     if len(comparison.machines) > 1:
         measures["Machine"] = lambda row: (row.machine, "")

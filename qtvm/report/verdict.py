@@ -6,6 +6,7 @@ from typing import Any
 
 from qtvm.report import formats
 from qtvm.report.records import Result
+from qtvm.report.target_notes import target_notes
 
 # With fewer, top-1 is uncertain by over four points, and SQNR and agreement say more.
 ENOUGH_IMAGES = 300
@@ -55,9 +56,10 @@ def worst_layers(result: Result, count: int) -> list[dict[str, Any]]:
 
 def warnings(result: Result) -> list[str]:
     """What is wrong with the quantized model, and which layers are to blame."""
-    if "tvm_quantized" not in result["engines"]:
-        return []
-    return [warning for warning in (_inaccurate(result), _slow(result)) if warning]
+    found = [result.get("error") and f"The run failed at its last stage: {result['error']}."]
+    if "tvm_quantized" in result["engines"]:
+        found += [_inaccurate(result), _slow(result)]
+    return list(filter(None, found))
 
 
 def headlines(result: Result) -> list[Headline]:
@@ -84,6 +86,13 @@ def headlines(result: Result) -> list[Headline]:
             before, after = (formats.milliseconds(median_ms(result, e)) for e in (baseline, name))
             title = f"Speed over {formats.engine_title(result, baseline)}"
             found.append(Headline(title, formats.times(ratio), f"{before} to {after}"))
+    ours, theirs = (
+        result["engines"].get(e, {}).get("estimated_cycles") for e in (name, "tvm_fp32")
+    )
+    if ours and theirs and name != "tvm_fp32":
+        detail = f"{formats.millions(theirs)} to {formats.millions(ours)}; not a measurement"
+        title = "Estimated cycles, TVM fp32 over this"
+        found.append(Headline(title, formats.times(theirs / ours), detail))
     first = next(iter(result["engines"]))
     share = figures["size_bytes"] / max(result["engines"][first]["size_bytes"], 1)
     detail = f"{share:.0%} of {formats.engine_title(result, first)}" if first != name else ""
@@ -106,11 +115,8 @@ def notes(result: Result) -> list[str]:
     found += data["notes"] + (result["quantization"] or {}).get("notes", [])
     if floats := _float_layers(engines.get("tvm_quantized", {}).get("steps", [])):
         found.append(floats)
-    if not result["target"]["runs_here"]:
-        found.append(
-            f"This machine cannot run code for {result['target']['cpu']}, so latency is not "
-            "measured. Accuracy is that of the same model built for this machine."
-        )
+    found += filter(None, (_tuning(result, engine) for engine in engines))
+    found += target_notes(result)
     if reused := [formats.engine_title(result, e) for e in engines if is_reused(engines[e])]:
         found.append(
             f"The latency of {', '.join(reused)} is reused from an earlier run on this machine. "
@@ -128,6 +134,19 @@ def _noise(figures: dict[str, Any]) -> str:
     side = "beyond" if p_value < SIGNIFICANCE else "within"
     shown = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
     return f"{side} the noise of {figures['images']:,} images, {shown}"
+
+
+def _tuning(result: Result, engine: str) -> str | None:
+    tuning, title = result["engines"][engine].get("tuning"), formats.engine_title(result, engine)
+    if not tuning or not (tuning["search"] or tuning["layers"]):
+        return None
+    layers = f"{len(tuning['layers'])} of its layers"
+    if not (search := tuning["search"]):
+        return f"{title} takes schedules from the tuning log in {layers}; tune.log=false does not."
+    text = f"Tuning {title} tried {search['trials']} schedules in {search['seconds']:.0f} s"
+    if not tuning["layers"]:
+        return f"{text}, and kept the defaults: nothing was clearly faster."
+    return f"{text}. With {layers} changed, it has {formats.times(search['speedup'])} the speed."
 
 
 def _inaccurate(result: Result) -> str | None:

@@ -1,0 +1,92 @@
+"""Whole runs for a target that is not this machine."""
+
+import json
+import os
+import platform
+import signal
+
+import pytest
+
+from qtvm import pipeline
+from qtvm.compiler.model import open_saved
+from qtvm.compiler.targets import resolve_target
+from qtvm.devices.remote import Remote
+from qtvm.errors import QtvmError
+from qtvm.report.records import read_record
+from tests.colours import overrides
+from tests.devices.servers import A72
+from tests.support import compose
+
+CROSS = pytest.mark.skipif(platform.machine() == "aarch64", reason="this machine runs it natively")
+
+
+@pytest.fixture
+def run(colours, tmp_path):
+    def run(*more):
+        return pipeline.run(compose(*overrides(colours), *more), tmp_path / "run")
+
+    return run
+
+
+def assert_results_are_kept(folder, error):
+    result = read_record(folder).result
+    assert result["engines"]["tvm_quantized"]["top1"] == 1 and open_saved(folder / "model").steps
+    assert error in result["error"] and error in result["warnings"][0]
+    return result
+
+
+@CROSS
+def test_without_a_board_it_verifies_and_estimates(qemu, llvm, run, tmp_path):
+    run("target=cortex-a72", "eval.timing_seconds=1", "build.dump=true")
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    assert (result["verification"]["images"], result["verification"]["identical"]) == (3, True)
+    torch, floats, integers = result["engines"].values()
+    assert torch["latency_ms"] is floats["latency_ms"] is integers["latency_ms"] is None
+    assert floats["verification"]["difference"] < floats["verification"]["tolerance"]
+    assert all(step["estimated_cycles"] > 0 for step in floats["steps"] + integers["steps"])
+    page = (tmp_path / "run/report.html").read_text()
+    assert all(text in page for text in ("Estimated cycles per layer", "cache misses", "smull"))
+    assert any("sadalp" in path.read_text() for path in tmp_path.glob("run/dump/*a72/*.s"))
+    assert open_saved(tmp_path / "run/model").manifest["arch"] == "aarch64"
+
+
+@CROSS
+def test_a_mismatch_fails_the_run(qemu, run, tmp_path, monkeypatch):
+    right = Remote.run
+    monkeypatch.setattr(Remote, "run", lambda *arguments: right(*arguments) * 1.000001)
+    with pytest.raises(QtvmError, match="tvm_quantized is wrong on qemu"):
+        run("target=cortex-a72", "data.limit=2")
+    assert not assert_results_are_kept(tmp_path / "run", "is wrong")["verification"]["identical"]
+
+
+@CROSS
+def test_a_missing_tool_keeps_the_results(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("qtvm.devices.tools.shutil", type("Empty", (), {"which": {}.get}))
+    with pytest.raises(QtvmError, match="install qemu-user"):
+        run("target=cortex-a72", "data.limit=1")
+    assert assert_results_are_kept(tmp_path / "run", "qemu-user")["verification"] is None
+    assert run("target=cortex-a72", "eval.verified_images=0")["error"] is None
+
+
+def test_a_board_times_tvm_and_never_torch(qemu, run, board):
+    board.become(resolve_target("cortex-a72"), A72)
+    result = run("target=cortex-a72", f"target.device={board.address}", "eval.timing_seconds=0.01")
+    torch, *tvm = result["engines"].values()
+    assert torch["latency_ms"] is None and result["target"]["peaks"] is None
+    assert all(e["latency_ms"]["median"] > 0 and e["steps"][0]["ms"] > 0 for e in tvm)
+    assert result["verification"]["identical"] and result["verification"]["device"] == board.address
+
+
+def test_a_board_that_drops_out_keeps_the_results(run, board, tmp_path, monkeypatch):
+    time = Remote.time
+
+    def unplugged(*arguments, **options):
+        os.kill(next(board.servers()), signal.SIGKILL)
+        return time(*arguments, **options)
+
+    monkeypatch.setattr(Remote, "time", unplugged)
+    with pytest.raises(QtvmError, match="lost the connection"):
+        run(f"target.device={board.address}", "eval.timing_seconds=0.01")
+    result = assert_results_are_kept(tmp_path / "run", "lost the connection")
+    assert result["verification"]["identical"]
+    assert not any(engine["latency_ms"] for engine in result["engines"].values())
