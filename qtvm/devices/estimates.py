@@ -100,7 +100,8 @@ def _executed_blocks(
     branches = (text for _, _, text in rows if _BRANCH.match(text))
     entries = {int(place, 16) for text in branches for place in _PLACE.findall(text)}
     functions = symbols | {"main", "profile", BARRIER}
-    owner, start, block = "", 0, []
+    owner, start = "", 0
+    block: list[str] = []
     for label, address, text in rows:
         # TVM puts the parts of one of its own functions after it, under other names.
         if (name := label.removeprefix("__tvm_ffi_")) in functions:
