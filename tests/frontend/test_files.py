@@ -9,10 +9,12 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
+import qtvm
 from qtvm.errors import QtvmError
 from qtvm.frontend.files import float_model, import_file
 from qtvm.ir.graph import Graph
 from qtvm.ir.operators import FLOAT_LINEAR
+from qtvm.metrics import sqnr_db
 from qtvm.quantization.interpreter import Interpreter
 from qtvm.quantization.prepare import prepare
 
@@ -188,3 +190,14 @@ def test_a_programs_sample_inputs_and_guards_are_never_run(archive, tmp_path):
 def test_a_program_that_could_run_code_is_refused(archive, tmp_path, ending, old, new):
     with pytest.raises(QtvmError, match="could run any code"):
         import_file(rewritten(archive, tmp_path, ending, lambda text: text.replace(old, new)))
+
+
+def test_quantize_takes_a_path_and_batches_by_name(tmp_path):
+    model = nn.Conv2d(3, 4, 3)
+    path = export(model, tmp_path, "onnx-17", 3)
+    compiled = qtvm.build(qtvm.quantize(str(path), [{"x": IMAGES}]), threads=1)
+    assert sqnr_db(model(IMAGES).detach().numpy(), compiled(IMAGES.numpy())) > 30
+    with pytest.raises(QtvmError, match=r"inputs are named \['x'\]"):
+        qtvm.quantize(path, [{"image": IMAGES}])
+    with pytest.raises(QtvmError, match="no calibration data"):
+        qtvm.quantize(path)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from onnxruntime import quantization as ort
 from torch import nn
+from tvm import relax
 
 import qtvm
 from qtvm import pipeline
@@ -17,7 +18,7 @@ from qtvm.qnn.sigmoid import precise_sigmoid
 from qtvm.quantization.imported import float_module
 from qtvm.quantization.prepare import prepare
 from tests.colours import ColourNet, overrides
-from tests.modules import module_of
+from tests.modules import const, module_of
 from tests.pt2e import IMAGES, QAT_FILE, Residual, by_torchao, save
 from tests.support import compose
 
@@ -70,12 +71,13 @@ def assert_within_one_step(path, samples=IMAGES):
         (lambda: nn.Conv2d(8, 16, 3, padding=1), {"weight_type": U8, "per_channel": False}),
         (lambda: nn.Conv2d(8, 16, 1), {"activation_type": ort.QuantType.QUInt16}),
         (lambda: nn.Conv2d(8, 16, 1), {"weight_type": ort.QuantType.QInt4}),
+        (lambda: nn.Conv2d(8, 16, 1), {"weight_type": ort.QuantType.QInt16}),
         (lambda: nn.Conv2d(8, 16, 1), {"extra_options": {"AddQDQPairToWeight": True}}),
         (lambda: nn.ConvTranspose2d(8, 4, 3, 2), {}),
         (lambda: nn.Sequential(nn.Flatten(), nn.Linear(800, 10)), {}),
         (lambda: nn.Linear(10, 7, bias=False), {}),
     ],
-    ids=["u8s8", "s8s8", "depthwise", "u8u8", "u16", "w4", "pairs", "transposed", "gemm", "matmul"],
+    ids=["u8s8", "s8s8", "dw", "u8u8", "u16", "w4", "w16", "pairs", "transposed", "gemm", "matmul"],
 )
 def test_a_layer_from_onnx_runtime_matches_within_one_step(tmp_path, layer, options):
     assert_within_one_step(by_onnx_runtime(layer(), tmp_path, **options))
@@ -176,3 +178,19 @@ def test_a_run_takes_a_quantized_file(colours, tmp_path):
     assert [engine["top1"] for engine in result["engines"].values()] == [1, 1, 1]
     assert result["engines"]["tvm_quantized"]["sqnr_db"] > 60
     assert len(result["quantization"]["errors"]) == 3
+
+
+def test_a_relax_module_may_take_and_return_integers():
+    codes = np.arange(0, 256, 4, dtype="uint8").reshape(1, 64)
+    weight = np.arange(-128, 128, dtype="int8").reshape(64, 4)
+
+    def layer(x):
+        data = relax.op.dequantize(x, const(np.float32(0.5)), const(np.uint8(100)))
+        real = relax.op.dequantize(const(weight), const(np.float32(0.25)), const(np.int8(0)))
+        grid = const(np.float32(512)), const(np.int8(-3))
+        return [relax.op.quantize(relax.op.matmul(data, real), *grid)]
+
+    quantized = qtvm.quantize(module_of(layer, codes))
+    expected = np.rint((codes.astype(int) - 100) @ weight / 4096) - 3
+    np.testing.assert_array_equal(run(quantized, torch.from_numpy(codes)), expected)
+    assert len(quantized.layers) == 1
