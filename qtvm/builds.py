@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,8 @@ from qtvm.quantization.quantize import quantize_module
 from qtvm.quantization.quantized import Quantized
 from qtvm.quantization.samples import Samples
 from qtvm.stages import Stages
+from qtvm.tuning.log import TuningLog
+from qtvm.tuning.tuner import Tuned, tune
 
 _DECODED_AT_ONCE = 8
 
@@ -48,6 +50,8 @@ class Builds:
     scratch: Path
     # Receives every stage's module, and the kernels' TIR and assembly.
     dump_folder: Path | None = None
+    # Settled once, so that the model that is saved is the one that was timed.
+    _tuned: dict[tuple[str, Target], Tuned] = field(default_factory=dict)
 
     def engine(self, name: str) -> Engine:
         runnable = folder = self._build(name, self.target)
@@ -69,6 +73,16 @@ class Builds:
     def deliverable(self, name: str) -> CompiledModel:
         """The engine's model for the target, which need not run here."""
         return open_saved(self._build(name, self.target))
+
+    def tuning(self, name: str) -> dict[str, Any]:
+        """The layers that use a tuned schedule, and what this run's search did, if it had one."""
+        search = asdict(self._tune(name, self.target))
+        chosen, steps = search.pop("schedules"), self.deliverable(name).steps
+        tuned = [s["name"] for s in steps if s["schedule"] == chosen.get(s["workload"], {})]
+        return {
+            "layers": list(dict.fromkeys(tuned)),
+            "search": search if search["seconds"] else None,
+        }
 
     def quantization(self) -> dict[str, Any]:
         """Each layer's widths and error, on calibration images, and the quantizer's notes."""
@@ -132,24 +146,49 @@ class Builds:
         """The cache for entries that skip whole stages, of which a dump must see every one."""
         return NO_CACHE if self.dump_folder else self.cache
 
+    def _module(self, name: str) -> IRModule:
+        return float_module(self._prepared) if name == "tvm_fp32" else self._quantized.module
+
+    def _options(self, name: str) -> dict[str, Any]:
+        fuse = self.config.build.fuse or name == "tvm_fp32"
+        return {"batch_size": self.config.eval.batch_size, "fuse": fuse}
+
+    def _tune(self, name: str, target: Target) -> Tuned:
+        if (name, target) not in self._tuned:
+            log = TuningLog(self.config.tuning_log, target)
+            searches = self.config.tune.method != "none" and target == self.target
+            self._tuned[name, target] = (
+                self._search(name, log) if searches else Tuned(log.schedules())
+            )
+        return self._tuned[name, target]
+
+    def _search(self, name: str, log: TuningLog) -> Tuned:
+        """The engines share the budget, and the second gets whatever the first leaves."""
+        config, module = self.config, self._module(name)
+        left = config.tune.seconds - sum(tuned.seconds for tuned in self._tuned.values())
+        settings = replace(
+            config.tune, seconds=max(left / len(config.engines[config.engines.index(name) :]), 1)
+        )
+        with self.stages(f"tune_{name}", f"Tuning {name} for up to {settings.seconds:.0f} s"):
+            options = {"address": config.target.device, "cache": self.cache, **self._options(name)}
+            return tune(module, self.target, settings, log, **options)
+
     def _build(self, name: str, target: Target) -> Path:
         """The saved model's folder."""
-        is_float = name == "tvm_fp32"
-        options: dict[str, Any] = {
-            "batch_size": self.config.eval.batch_size,
-            "fuse": self.config.build.fuse or is_float,
+        options: dict[str, Any] = self._options(name) | {
+            "schedules": self._tune(name, target).schedules
         }
         metadata = {
             "preprocessing": asdict(self.model.preprocessing),
             "classes": self.model.classes.names,
             "batch_size": self.config.eval.batch_size,
         }
-        source = self.model.digest if is_float else self._quantized_key
+        source = self.model.digest if name == "tvm_fp32" else self._quantized_key
         key = digest(source, repr(target), json.dumps([options, metadata]))
         folder = self.scratch / key
 
         def compile_and_pack() -> bytes:
-            module = float_module(self._prepared) if is_float else self._quantized.module
+            module = self._module(name)
             dump_dir = self.dump_folder and self.dump_folder / f"{name}-{target.name}"
             with self.stages(f"build_{name}", f"Compiling {name} for {target.cpu}"):
                 compiled = build_module(

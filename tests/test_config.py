@@ -17,7 +17,7 @@ NEEDS = {
 PRESETS = [
     f"{path.parent.name}={path.stem}"
     for path in sorted(ROOT.glob("conf/*/*.yaml"))
-    if path.parent.name not in ("experiment", "tune")
+    if path.parent.name != "experiment"
 ]
 
 

@@ -90,8 +90,8 @@ def headlines(result: Result) -> list[Headline]:
         result["engines"].get(e, {}).get("estimated_cycles") for e in (name, "tvm_fp32")
     )
     if ours and theirs and name != "tvm_fp32":
-        detail = f"{formats.millions(theirs)} to {formats.millions(ours)}; not a measurement"
-        title = "Estimated cycles, TVM fp32 over this"
+        detail = f"{formats.millions(theirs)} to {formats.millions(ours)} cycles, not measured"
+        title = "Estimated speed over TVM fp32"
         found.append(Headline(title, formats.times(theirs / ours), detail))
     first = next(iter(result["engines"]))
     share = figures["size_bytes"] / max(result["engines"][first]["size_bytes"], 1)
