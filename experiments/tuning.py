@@ -86,8 +86,8 @@ def search(module: tvm.IRModule, method: str, seconds: float) -> dict[str, Compi
     end = time.monotonic() - log.start
     moments = end / 4, end / 2
     found = {f"{method}, leaders at {at:.0f} s": log.leaders(at) for at in moments}
-    done = f"{tuned.seconds:.0f} s, {tuned.trials} schedules, {tuned.rejected} rejected"
-    found[f"{method}, result ({done})"] = tuned.schedules
+    done = f"{tuned.seconds:.0f} s, {tuned.trials} tried, {tuned.rejected} rejected"
+    found[f"{method}, result ({done}, {len(tuned.schedules)} kept)"] = tuned.schedules
     if method == "auto":
         for at in (end / 2, end):
             if traced := log.leaders(at, traced_only=True):

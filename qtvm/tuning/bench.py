@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qtvm.compiler.model import CompiledModel
+from qtvm.compiler.model import CompiledModel, open_saved
 from qtvm.devices.device import Device
 from qtvm.errors import QtvmError
 from qtvm.tuning.log import Record
@@ -22,7 +22,9 @@ FLOAT_TOLERANCE = 1e-4
 TURN_SECONDS = 0.04
 # Turns, and the seconds after which no more are started.
 PROFILE_TURNS, PROFILE_LIMIT = 3, 1.0
-DUEL_TURNS, DUEL_LIMIT = 12, 5.0
+DUEL_TURNS, DUEL_LIMIT = 4, 2.0
+# Where a model's memory happens to lie is worth about 1%, so a duel loads each several times.
+DUEL_COPIES = 3
 MIN_GAIN = 0.005
 
 log = logging.getLogger(__name__)
@@ -78,8 +80,11 @@ class Bench:
 
     def duel(self, challenger: CompiledModel, holder: CompiledModel) -> float | None:
         """The challenger's time over the holder's, for whole calls, if it is clearly faster."""
-        turns = self._turns(self._latency, challenger, holder, DUEL_TURNS, DUEL_LIMIT)
-        ratios = [new / old for new, old in turns]
+        ratios: list[float] = []
+        for _ in range(DUEL_COPIES):
+            first, second = open_saved(challenger.folder), open_saved(holder.folder)
+            turns = self._turns(self._latency, first, second, DUEL_TURNS, DUEL_LIMIT)
+            ratios += [new / old for new, old in turns]
         is_clear = np.quantile(ratios, 0.75) < 1 and median(ratios) < 1 - MIN_GAIN
         return median(ratios) if is_clear else None
 
@@ -98,7 +103,7 @@ class Bench:
                 yield timer(first), later
             else:
                 yield timer(first), timer(second)
-            if time.monotonic() > deadline and turn + 1 >= count // 4:
+            if time.monotonic() > deadline:
                 return
 
     def _profile(self, model: CompiledModel) -> Mapping[str, float]:
