@@ -28,19 +28,19 @@ TOKENS = 64
 SUBJECTS = ["The film", "This sequel", "Her performance", "The script", "Its ending", "The score"]
 VERDICTS = [
     "is a quiet triumph",
-    "drags on and says nothing",
     "made me laugh from start to finish",
+    "drags on and says nothing",
     "wastes a fine cast",
     "is clumsy but oddly moving",
-    "never earns its big moments",
     "is the best thing I have seen this year",
+    "never earns its big moments",
     "left me cold",
 ]
 ASIDES = [
     ".",
     ", whatever the critics say.",
-    ", and I would watch it again.",
-    ", which is a shame.",
+    ", as my sister had told me.",
+    " on a second viewing.",
 ]
 
 

@@ -104,6 +104,21 @@ def test_several_inputs_and_outputs_with_token_ids():
         compiled(ids + 1, weights)
 
 
+def test_attention_with_a_padding_mask_as_text_models_build_it():
+    def forward(m, tokens, mask):
+        rows, columns = torch.arange(len(mask))[:, None, None], torch.arange(7)[None, None]
+        visible = rows.new_ones((), dtype=torch.bool) & mask.bool()[rows, columns]
+        x = m.mix(tokens)
+        return nn.functional.scaled_dot_product_attention(x, x, x, visible.expand(-1, 7, 7))
+
+    torch.manual_seed(0)
+    network = networks.Wired(forward, mix=nn.Linear(20, 9)).requires_grad_(False)
+    tokens, mask = torch.randn(12, 7, 20), (torch.arange(7) < torch.randint(1, 8, (12, 1))).long()
+    compiled = qtvm.build(qtvm.quantize(network, [(tokens, mask)]))
+    assert sqnr_db(network(tokens, mask).numpy(), compiled(tokens, mask)) > 30
+    assert not [step for step in compiled.steps if step["kernel"].startswith("generic")]
+
+
 def test_a_relax_module_is_taken_as_it_is():
     network, images = networks.seeded(networks.residual, samples=36)
     model = qtvm.quantize(import_model(network, [images]), np.split(images[6:], 5))

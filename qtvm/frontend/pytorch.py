@@ -16,7 +16,7 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 from qtvm.errors import QtvmError
 from qtvm.frontend import converters, qdq, torch_qdq
 from qtvm.ir.builder import Rewriter
-from qtvm.ir.graph import Expr, Graph, Node
+from qtvm.ir.graph import Expr, Graph, Node, dtype_of
 
 
 def import_model(model: torch.nn.Module, batch: Sequence[np.ndarray]) -> tvm.IRModule:
@@ -95,9 +95,20 @@ class _Importer(ExportedProgramImporter):
             found = ", ".join(f"{op} in layer {layer}" for op, layer in first_use.items())
             raise QtvmError(f"cannot import the operator {found}")
 
+    def _as_torch_types_it(self, result: Expr, node: fx.Node) -> Expr:
+        """Some of TVM's converters ignore a `dtype` argument."""
+        value = node.meta.get("val")
+        if (
+            isinstance(value, torch.Tensor)
+            and value.dtype == torch.bool
+            and dtype_of(result) != "bool"
+        ):
+            return self.block_builder.emit(relax.op.astype(result, "bool"))
+        return result
+
     def _convert(self, converter: Expr, node: fx.Node) -> Expr:
         try:
-            result = converter(node)
+            result = self._as_torch_types_it(converter(node), node)
         except Exception as error:
             cause = str(error).strip().partition("\n")[0]
             where = f"{node.target} in layer {layer_name(node)}"

@@ -33,13 +33,24 @@ def partition(graph: Graph, *, fuse_quantize: bool = True) -> list[Group]:
 
     A node that is neither elementwise nor an anchor becomes the anchor of a group of its own.
     """
-    feeding = _latest_anchors(graph)
+    # Only a first division shows which tensors are stored because several groups read them.
+    first = _divide(graph, set(), fuse_quantize)
+    return _divide(graph, {g.root for g in first if len(g.root.users) > 1}, fuse_quantize)
+
+
+def _divide(graph: Graph, shared: set[Node], fuse_quantize: bool) -> list[Group]:
+    feeding = _latest_anchors(graph, shared)
     outputs = set(graph.outputs)
     group_of: dict[Node, Group] = {}
 
     def joinable(node: Node) -> Group | None:
         groups = {group_of[user] for user in node.users}
-        if node in outputs or len(groups) != 1 or not (node.op in ELEMENTWISE or is_anchor(node)):
+        if (
+            node in outputs
+            or node in shared
+            or len(groups) != 1
+            or not (node.op in ELEMENTWISE or is_anchor(node))
+        ):
             return None
         (group,) = groups
         if any(user.op not in ELEMENTWISE for user in node.users):
@@ -70,7 +81,7 @@ def _dequantizes(node: Node) -> bool:
     return variables[0].dtype in NARROW_DTYPES or _dequantizes(variables[0])
 
 
-def _latest_anchors(graph: Graph) -> dict[Node, Node | None]:
+def _latest_anchors(graph: Graph, shared: set[Node]) -> dict[Node, Node | None]:
     """For each node, the last anchor whose epilogue it could belong to."""
     position = {node: i for i, node in enumerate(graph)}
     latest: dict[Node, Node | None] = {}
@@ -81,6 +92,7 @@ def _latest_anchors(graph: Graph) -> dict[Node, Node | None]:
                 anchor
                 for arg in node.args
                 if (anchor := latest.get(arg))
+                and arg not in shared
                 and arg.shape == node.shape
                 and arg.dtype not in NARROW_DTYPES
                 and all(user.op in ELEMENTWISE for user in arg.users)

@@ -92,6 +92,16 @@ def _take(node: Node, data: Expr, indices: Expr) -> Expr:
     return _reshape(node, emit(taken))
 
 
+def _index_tensor(node: Node, data: Expr, *indices: Expr) -> Expr | None:
+    """Constant indices on the leading axes, as one gather."""
+    if not all(map(_is_constant, indices)):
+        return None
+    shape, count = shape_of(data), len(indices)
+    positions = np.ravel_multi_index([x.value.numpy() for x in indices], shape[:count], "wrap")
+    rows = op.reshape(data, (prod(shape[:count]), *shape[count:]))
+    return op.reshape(op.take(rows, constant(np.ravel(positions), "int64"), 0), node.shape)
+
+
 def _pad(node: Node, data: Expr) -> Expr:
     mode = node.attrs["pad_mode"]
     for axis, (before, after) in enumerate(np.reshape(node.attrs["pad_width"], (-1, 2)).tolist()):
@@ -170,8 +180,11 @@ def _softmax(node: Node, data: Expr) -> Expr | None:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["expand_dims", "flatten", "nn.batch_flatten", "reshape", "squeeze"], _reshape),
+    "bitwise_and": lambda node, a, b: op.logical_and(a, b) if node.dtype == "bool" else None,
+    "bitwise_or": lambda node, a, b: op.logical_or(a, b) if node.dtype == "bool" else None,
     "astype": lambda node, x: x if node.args[0].dtype == node.dtype else None,
     "image.resize2d": _resize2d,
+    "index_tensor": _index_tensor,
     "matmul": _matmul,
     "nn.batch_norm": _batch_norm,
     "nn.dropout": lambda node, x: [x],
