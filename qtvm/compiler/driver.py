@@ -81,6 +81,7 @@ def barrier(isa: InstructionSet) -> tirx.PrimFunc:
 class _Writer:
     def __init__(self, driver: Driver, profile: bool) -> None:
         self.driver, self.code = driver, Code()
+        self._declared: set[str] = set()
         program = driver.program
         self.weights = _parameter("weights", driver.memory.weight_bytes)
         self.arena = _parameter("arena", driver.arena_bytes)
@@ -121,7 +122,10 @@ class _Writer:
             last, step = phase[-1]
             if step.tensors is not None:
                 tensors = [self._tensor(view, worker) for view in step.tensors]
-                code.run(tirx.call_cpacked(f"__tvm_ffi_{step.symbol}", *tensors))
+                # TVM adds the prefix when it looks a function up, but not when it declares one.
+                prefix = "" if step.symbol in self._declared else "__tvm_ffi_"
+                self._declared.add(step.symbol)
+                code.run(tirx.call_cpacked(prefix + step.symbol, *tensors))
             elif step.strips:
                 first, stop = (tir.quotient((own + i) * step.strips, team) for i in (0, 1))
                 with code.loop(stop, first) as strip:

@@ -22,7 +22,8 @@ class Assorted(nn.Module):
         self.norm = nn.GroupNorm(2, 8)
 
     def forward(self, images):
-        x = self.norm(self.first(images))
+        # Twice, so that two steps share one function.
+        x = self.norm(self.norm(self.first(images)))
         top = images.topk(3)
         return self.last(x.cumsum(2)).log_softmax(1), x.var(1), images.argmax(1), *top
 
