@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 import tvm
 
 from qtvm.cache import NO_CACHE, Cache, digest
@@ -32,6 +33,8 @@ from qtvm.quantization.widths import LayerWidths, layer_widths, width_notes
 Widths = dict[str, LayerWidths]
 
 
+# Sensitivities and learning need gradients, which the caller may have switched off.
+@torch.inference_mode(False)
 def quantize_affine(
     prepared: tvm.IRModule, samples: Samples, settings: QuantSettings, cache: Cache, stage: Stage
 ) -> Quantized:
@@ -86,7 +89,7 @@ class _Scheme:
             model = self._calibrate(widths, settings.calibration, stage)
             fitted = self._learn(model, settings) if method == "learned" else Fitted()
         rounded = stage("round", round_weights(model.module, model.statistics, widths, fitted))
-        if method == "learned":
+        if method == "learned" or _shrinks(widths, method):
             return rounded, fitted
         return stage("correct", correct_biases(rounded, self._prepared, self._samples)), fitted
 
@@ -161,6 +164,16 @@ class _Scheme:
     @cached_property
     def _fingerprint(self) -> str:
         return fingerprint(self._prepared)
+
+
+def _shrinks(widths: Widths, method: str) -> bool:
+    """Whether clipping narrows the layers' outputs. Restoring their means would then do harm.
+
+    The means before a ReLU are mostly negative, so it would pass ever less, layer after layer.
+    """
+    bits = [layer.activation_bits for layer in widths.values()]
+    bits += [layer.weight_bits for layer in widths.values() if method == "nearest"]
+    return min(bits) < 6
 
 
 def _round_alike(these: list[Weights], those: list[Weights]) -> bool:

@@ -20,6 +20,8 @@ STEP, MAX_STEPS = 2 ** (1 / 6), 36
 NARROWEST = 1 / 128
 # A feature that a new sample drives past its limit passes it in about this many pixels.
 PIXELS_PER_PEAK = 3
+# With this many codes, the rare peak that outdoes all those seen is the main error.
+SPARE_CODES, HEADROOM = 1024, 1.4
 EDGES = np.linspace(0, 1, BINS + 1) ** 2
 
 
@@ -125,7 +127,7 @@ def mse(distribution: Distribution, blend: float) -> np.ndarray:
                 break
             if error < 0.995 * least:
                 kept, least = trial.copy(), error
-    return kept
+    return kept * (HEADROOM if distribution.largest_code >= SPARE_CODES else 1)
 
 
 METHODS: dict[str, Callable[[Distribution, float], np.ndarray]] = {

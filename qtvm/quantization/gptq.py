@@ -1,6 +1,7 @@
 """Rounds the layers in order, each so that it also makes up for the errors of those before it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
 
 import torch
@@ -27,9 +28,17 @@ def gptq(graph: Graph, layers: Sequence[Weights], samples: Samples) -> Fitted:
     walk = Walk(float_model(graph), input_chunks(graph, samples, CALLS))
     rounded = {}
     for weights in tqdm(layers, "Rounding weights", leave=False, disable=None):
-        rounded[weights.number], _ = walk.fit(weights)
+        rounded[weights.number] = walk.fit(weights).rounded
         install(walk.rounded.model, weights, rounded[weights.number])
     return Fitted(rounded)
+
+
+@dataclass(frozen=True)
+class Solution:
+    rounded: Rounded
+    # For each code, what it was rounded from, and the mean of what it multiplies.
+    unrounded: Tensor
+    input_mean: Tensor
 
 
 class Walk:
@@ -43,16 +52,15 @@ class Walk:
         self.exact.advance(stop)
         self.rounded.advance(stop)
 
-    def fit(self, weights: Weights, stop: Node | None = None) -> tuple[Rounded, Tensor]:
-        """The layer's rounding, and what its codes were rounded from. Does not pass `stop`."""
+    def fit(self, weights: Weights, stop: Node | None = None) -> Solution:
+        """Neither stream passes `stop`."""
         layer, ratios = weights.layer, torch.from_numpy(weights.input_ratios)
         shape, groups = layer.args[1].shape, layer.attrs.get("groups", 1)
         self.rounded.advance(layer)
         data = [chunk[layer.args[0]] for chunk in self.rounded.chunks]
         rows = min(MAX_ROWS // min(groups, 8), MAX_ELEMENTS // (groups * prod(shape[1:])))
         positions = [
-            torch.randperm(len(x) * prod(layer.shape) // shape[0], generator=self._generator)
-            for x in data
+            torch.randperm(len(x) * weights.positions, generator=self._generator) for x in data
         ]
         positions = [some[: rows // len(data) + 1] for some in positions]
         patches = [
@@ -62,12 +70,16 @@ class Walk:
         targets = self._targets(layer, positions, stop).unflatten(1, (groups, -1)).transpose(0, 1)
         original = _as_matrices(torch.tensor(layer.args[1].array) * ratios, groups)
         result = fit(inputs, targets, original, *weights.widths.codes)
-        unrounded = result.unrounded.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
-        return Rounded(
+        unrounded, input_mean = (
+            x.expand_as(original).reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+            for x in (result.unrounded, result.input_mean)
+        )
+        rounded = Rounded(
             unrounded.round().clamp(*weights.widths.codes).to(torch.int8).numpy(),
             result.step.reshape(-1, *[1] * (len(shape) - 1)).numpy(),
             result.bias.reshape(layer.users[0].args[1].shape).numpy(),
-        ), unrounded
+        )
+        return Solution(rounded, unrounded, input_mean)
 
     def _targets(self, layer: Node, positions: Sequence[Tensor], stop: Node | None) -> Tensor:
         """What the float layer writes at each chunk's `positions`, as [position][output]."""

@@ -18,14 +18,16 @@ from qtvm.quantization.codes import QUANTIZER, grids, moved_operands, readers
 from qtvm.quantization.gptq import Walk, install
 from qtvm.quantization.prepare import has_constant_weights
 from qtvm.quantization.reconstruction import Block, Layer
-from qtvm.quantization.rounding import Fitted, Weights
+from qtvm.quantization.rounding import Fitted, Rounded, Weights
 from qtvm.quantization.samples import Samples
 from qtvm.quantization.statistics import Statistics
-from qtvm.quantization.streams import Stacked, hold_out, input_chunks
+from qtvm.quantization.streams import CHUNK_CALLS, Stacked, hold_out, input_chunks
 
 MIN_CALLS, MAX_CALLS = 256, 1024
 HELD_OUT_EVERY, CHECKED_CALLS = 10, 32
 MIN_LAYERS, MAX_LAYERS = 2, 8
+# With fewer output positions for each input of a filter, codes would learn the samples by heart.
+ROWS_TO_LEARN = 8
 
 
 def learn(
@@ -37,9 +39,7 @@ def learn(
     seconds: float,
 ) -> Fitted:
     deadline = time.monotonic() + seconds
-    # The caller may have switched gradients off.
-    with torch.inference_mode(False):
-        return _Learner(graph, layers, samples, statistics, steps).run(deadline)
+    return _Learner(graph, layers, samples, statistics, steps).run(deadline)
 
 
 class _Learner:
@@ -86,10 +86,9 @@ class _Learner:
         walk, check, layers = self._walk, self._check, []
         start = walk.rounded.fork() if self._trained.intersection(nodes) else None
         for weights in (self._layers[node] for node in nodes if node in self._layers):
-            rounded, unrounded = walk.fit(weights, stop)
-            self._fitted.layers[weights.number] = rounded
-            install(self._model, weights, rounded)
-            layers.append(Layer(weights, rounded, unrounded))
+            solution = walk.fit(weights, stop)
+            self._install(weights, solution.rounded)
+            layers.append(Layer(weights, solution))
         if start:
             walk.rounded = start
             walk.exact.advance(stop)
@@ -97,30 +96,47 @@ class _Learner:
             outputs = [n for n in nodes if n in check.exact.chunks[0] and n.dtype == "float32"]
             importance = {node: self._importance(node) for node in outputs}
             block = Block(self._model, nodes, layers, filter(_is_learned, nodes), importance)
-            before = block.error(check.rounded.chunks, check.exact.chunks)
             self._train(block, deadline, progress)
-            after = block.error(check.rounded.chunks, check.exact.chunks)
-            if after < before:
-                self._keep(block)
+            self._keep(block)
         walk.advance(stop)
         check.advance(stop)
 
     def _train(self, block: Block, deadline: float, progress: tqdm) -> None:
-        steps = block.train(self._walk.rounded.chunks, self._walk.exact.chunks, self._steps)
-        for done, _ in enumerate(steps, 1):
-            progress.update()
-            if time.monotonic() > deadline:
-                self._steps_cut += self._steps - done
-                progress.update(self._steps - done)
-                break
+        """First everything, then all but the codes. A phase that does harm is undone."""
+        data, held_out = ((w.rounded.chunks, w.exact.chunks) for w in (self._walk, self._check))
+        calls, last = len(data[0]) * CHUNK_CALLS, -(-self._steps // 5)
+        phases = [(self._steps - last, True), (last, False)]
+        trained = (x.weights for x in block.layers if x.weights.layer in self._trained)
+        if all(
+            calls * w.positions < ROWS_TO_LEARN * w.layer.args[1].array[0].size for w in trained
+        ):
+            progress.update(phases.pop(0)[0])
+        least = block.error(*held_out)
+        for steps, move_codes in (phase for phase in phases if phase[0]):
+            before = [parameter.detach().clone() for parameter in block.parameters()]
+            for done, _ in enumerate(block.train(*data, steps, move_codes=move_codes), 1):
+                progress.update()
+                if time.monotonic() > deadline:
+                    self._steps_cut += steps - done
+                    progress.update(steps - done)
+                    break
+            error = block.error(*held_out)
+            if error < least:
+                least = error
+                continue
+            for parameter, value in zip(block.parameters(), before, strict=True):
+                parameter.data.copy_(value)
 
     def _keep(self, block: Block) -> None:
         for layer in block.layers:
-            self._fitted.layers[layer.weights.number] = rounded = layer.rounded()
-            install(self._model, layer.weights, rounded)
+            self._install(layer.weights, layer.rounded())
         for node, widening in block.widenings.items():
             self._fitted.widenings[node.name] = factor = float(widening.detach().exp())
             self._model.constants[node.args[1]] = self._model.constants[node.args[1]] * factor
+
+    def _install(self, weights: Weights, rounded: Rounded) -> None:
+        self._fitted.layers[weights.number] = rounded
+        install(self._model, weights, rounded)
 
     def _importance(self, node: Node) -> Tensor:
         """Each channel's effect on the model's outputs, where calibration has measured it."""

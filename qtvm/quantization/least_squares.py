@@ -19,6 +19,8 @@ BLOCK = 128
 DAMPING, SCARCITY = 0.01, 0.8
 # With fewer rows for each input, regressing on earlier layers' errors would learn them by heart.
 ROWS_TO_CORRECT = 3.5
+# So many rows say half of what there is to know about an output's spread.
+FEW_ROWS = 16
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Fit:
     unrounded: Tensor
     step: Tensor
     bias: Tensor
+    # As [group][1][input].
+    input_mean: Tensor
 
 
 def best_step(weights: Tensor, importance: Tensor, low: int, high: int) -> Tensor:
@@ -59,14 +63,14 @@ def fit(inputs: Tensor, targets: Tensor, weights: Tensor, low: int, high: int) -
 
     The fewer the rows, the nearer the result keeps to `weights`. `inputs` is overwritten.
     """
+    rows, count = inputs.shape[1:]
     input_mean, target_mean = inputs.mean(1, keepdim=True), targets.mean(1, keepdim=True)
     inputs, targets = inputs.sub_(input_mean), targets - target_mean
     energy = sum(x.square().sum(1) for x in inputs.split(256, 1))
     # An input that these rows left idle may be busy in others.
-    energy = (energy + energy.mean(1, keepdim=True)) / 2 + 1e-20
+    energy = (energy + energy.mean(1, keepdim=True)) / 2 + _negligible(input_mean, rows)
     # Errors that are fed forward need room within the codes.
     step = best_step(weights, energy, low, high) * (1 + 0.7 / sqrt(high - low + 1))
-    rows, count = inputs.shape[1:]
     inputs = inputs.to(fast_dtype() if count > 4 * BLOCK else torch.float32)
     codes, unrounded = weights / step, torch.empty(weights.shape)
     for start in range(0, count, MAX_INPUTS):
@@ -85,9 +89,14 @@ def fit(inputs: Tensor, targets: Tensor, weights: Tensor, low: int, high: int) -
         codes.mT[:, start + order] = moved.round().clamp(low, high)
     # Regression and clipping both shrink the outputs, which the next ReLU would make worse.
     outputs = (inputs @ codes.mT.to(inputs.dtype)).float() * step.mT
-    gain = (targets.square().sum(1) + 1e-20) / (outputs.square().sum(1) + 1e-20)
-    step = step * gain.clamp(0.5, 2).sqrt()[..., None]
-    return Fit(unrounded, step, target_mean.mT - (codes * step) @ input_mean.mT)
+    wanted, got = (y.square().sum(1) + _negligible(target_mean, rows) for y in (targets, outputs))
+    step = step * (wanted / got).clamp(0.5, 2)[..., None] ** (0.5 * rows / (rows + FEW_ROWS))
+    return Fit(unrounded, step, target_mean.mT - (codes * step) @ input_mean.mT, input_mean)
+
+
+def _negligible(mean: Tensor, rows: int) -> Tensor:
+    """An energy well above what float rounding leaves of a constant when its mean is taken off."""
+    return 1e-8 * rows * mean[:, 0].square() + 1e-20
 
 
 def _gram(inputs: Tensor) -> Tensor:

@@ -44,9 +44,7 @@ class Search:
             self._counts[layer.layer] += layer.args[1].array.size
         edges = {layer.layer for layer in edge_layers(graph)}
         self.free = [
-            name
-            for name in self._counts
-            if name not in edges and "weight_bits" not in settings.overrides(name)
+            n for n in self._counts if n not in edges and "weight_bits" not in settings.overrides(n)
         ]
         self._least, self._most = (self.size(self._uniform(WIDTHS[end])) for end in (0, -1))
         if (
@@ -144,7 +142,12 @@ def expected_agreement(population: np.ndarray, exact: np.ndarray, noisy: np.ndar
     A few dozen samples hold too few close calls to count flips. Errors are matched by rank, so
     that those of a best class and a runner-up fall on a best class and a runner-up.
     """
-    errors = np.take_along_axis(noisy - exact, np.argsort(-exact, 1), 1)
+    exact, noisy = (x - x.mean(1, keepdims=True) for x in (exact, noisy))
+    # Logits that merely shrink keep their order.
+    shrinkage = (noisy * exact).sum(1, keepdims=True) / (
+        np.square(exact).sum(1, keepdims=True) + 1e-30
+    )
+    errors = np.take_along_axis(noisy / shrinkage.clip(0.1) - exact, np.argsort(-exact, 1), 1)
     ranked = -np.sort(-population, 1)
     return float(np.mean([(ranked + error).argmax(1) == 0 for error in errors]))
 

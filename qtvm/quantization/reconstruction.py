@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from math import cos, pi, prod
+from math import cos, pi
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from qtvm.ir.graph import Node
 from qtvm.quantization.annotate import BYTE
 from qtvm.quantization.codes import QUANTIZER
+from qtvm.quantization.gptq import Solution
 from qtvm.quantization.interpreter import channels_last
 from qtvm.quantization.prepare import has_constant_weights
 from qtvm.quantization.rounding import Rounded, Weights
@@ -30,32 +31,39 @@ POSITIONS, MAX_CHUNKS = 768, 8
 class Layer:
     """A layer's codes, steps and bias, as parameters."""
 
-    def __init__(self, weights: Weights, start: Rounded, unrounded: Tensor) -> None:
-        self.weights = weights
-        self._step, self._bias = torch.from_numpy(start.step), torch.from_numpy(start.bias)
+    def __init__(self, weights: Weights, start: Solution) -> None:
+        self.weights, self._input_mean = weights, start.input_mean
+        self._step, bias = map(torch.from_numpy, (start.rounded.step, start.rounded.bias))
         self._unfolding = 1 / torch.from_numpy(weights.input_ratios)
-        (self.codes,) = channels_last([unrounded.clone()])
+        (self.codes,) = channels_last([start.unrounded.clone()])
         self.keep_in_range()
-        self.gain, self.shift = torch.zeros(self._step.shape), torch.zeros(self._bias.shape)
+        self.gain, self.shift = torch.zeros(self._step.shape), torch.zeros(bias.shape)
         filters = (self.codes * self._step * self._unfolding).flatten(1)
-        self._norm = filters.norm(dim=1).reshape(self._bias.shape)
+        self._norm = filters.norm(dim=1).view_as(bias)
+        self._output_mean = bias + self._mean_product(self.codes.round(), self._step)
 
     def keep_in_range(self) -> None:
         low, high = self.weights.widths.codes
         self.codes.data.clamp_(low - 0.49, high + 0.49)
 
     def constants(self, softness: float, dtype: torch.dtype) -> dict[Node, Tensor]:
-        node, (step, bias) = self.weights.layer, self._step_and_bias()
-        codes = _Round.apply(self.codes, softness, self.weights.widths.codes).to(dtype)
-        weight = codes * step.to(dtype) * self._unfolding.to(dtype)
+        codes = _Round.apply(self.codes, softness, self.weights.widths.codes)
+        node, (step, bias) = self.weights.layer, self._step_and_bias(codes)
+        weight = codes.to(dtype) * step.to(dtype) * self._unfolding.to(dtype)
         return {node.args[1]: weight, node.users[0].args[1]: bias.to(dtype)}
 
     def rounded(self) -> Rounded:
-        parts = self.codes.round().to(torch.int8), *self._step_and_bias()
+        codes = self.codes.round()
+        parts = codes.to(torch.int8), *self._step_and_bias(codes)
         return Rounded(*(part.detach().numpy() for part in parts))
 
-    def _step_and_bias(self) -> tuple[Tensor, Tensor]:
-        return self._step * self.gain.exp(), self._bias + self.shift * self._norm
+    def _step_and_bias(self, codes: Tensor) -> tuple[Tensor, Tensor]:
+        """The bias follows the codes, or their effect on the mean would drown their gradients."""
+        step = self._step * self.gain.exp()
+        return step, self._output_mean + self.shift * self._norm - self._mean_product(codes, step)
+
+    def _mean_product(self, codes: Tensor, step: Tensor) -> Tensor:
+        return ((codes * self._input_mean).sum_to_size(step.shape) * step).view_as(self.shift)
 
 
 class _Round(torch.autograd.Function):
@@ -123,18 +131,25 @@ class Block:
         with torch.no_grad():
             return sum(float(self._loss([x], [y], 0)) for x, y in zip(inputs, targets, strict=True))
 
+    def parameters(self) -> list[Tensor]:
+        of_layers = (x for layer in self.layers for x in (layer.codes, layer.gain, layer.shift))
+        return [*of_layers, *self.widenings.values()]
+
     def train(
-        self, inputs: Sequence[Chunk], targets: Sequence[Chunk], steps: int
+        self, inputs: Sequence[Chunk], targets: Sequence[Chunk], steps: int, *, move_codes: bool
     ) -> Iterator[None]:
         """Yields after each step."""
         groups = (
-            ([layer.codes for layer in self.layers], CODE_RATE),
+            ([layer.codes for layer in self.layers], CODE_RATE * move_codes),
             ([layer.gain for layer in self.layers], GAIN_RATE),
             ([layer.shift for layer in self.layers], SHIFT_RATE),
             (list(self.widenings.values()), SCALE_RATE),
         )
         optimizer = torch.optim.Adam(
-            [{"params": [x.requires_grad_() for x in xs], "lr": rate} for xs, rate in groups],
+            [
+                {"params": [x.requires_grad_(rate > 0) for x in xs], "lr": rate}
+                for xs, rate in groups
+            ],
             betas=(0.9, 0.99),
             eps=1e-20,
             fused=True,
@@ -142,12 +157,11 @@ class Block:
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda t: min(1, (t + 1) / WARM_UP_STEPS) * (1 + cos(pi * t / steps)) / 2
         )
-        nodes = (layer.weights.layer for layer in self.layers)
-        positions = CHUNK_CALLS * min(prod(node.shape) // node.args[1].shape[0] for node in nodes)
+        positions = CHUNK_CALLS * min(layer.weights.positions for layer in self.layers)
         size, self._dropped = min(-(-POSITIONS // positions), MAX_CHUNKS), DROPPED
         for step in range(steps):
             picks = torch.randperm(len(inputs), generator=self._generator)[:size].tolist()
-            softness = max(0, 1 - step / (SOFT_SHARE * steps))
+            softness = max(0, 1 - step / (SOFT_SHARE * steps)) * move_codes
             with torch.enable_grad():
                 loss = self._loss([inputs[i] for i in picks], [targets[i] for i in picks], softness)
             # No gradient passes an operator that runs in TVM.

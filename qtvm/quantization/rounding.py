@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from math import prod
 
 import numpy as np
 import torch
@@ -30,6 +31,11 @@ class Weights:
     number: int
     widths: LayerWidths
     input_grid: Grid
+
+    @property
+    def positions(self) -> int:
+        """How often one call of the model applies each filter."""
+        return prod(self.layer.shape) // self.layer.args[1].shape[0]
 
     @property
     def input_scale(self) -> np.ndarray:

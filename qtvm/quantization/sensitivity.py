@@ -36,7 +36,7 @@ def measure_errors(
     errors: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(WIDTHS)))
     for weights in tqdm(layers, "Measuring sensitivity", leave=False, disable=None):
         check.advance(weights.layer)
-        install(model, weights, walk.fit(_at(weights, PROBE_BITS))[0])
+        install(model, weights, walk.fit(_at(weights, PROBE_BITS)).rounded)
         measured = energy(_outputs(check) - reference)
         model.constants |= originals
         own = {bits: _weight_error(_at(weights, bits)) + 1e-30 for bits in WIDTHS}
