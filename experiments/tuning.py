@@ -4,15 +4,12 @@ python experiments/tuning.py layers      single float convolutions
 python experiments/tuning.py int8        ResNet-18
 python experiments/tuning.py fp32        ResNet-18 in float, which MetaSchedule can tune too
 python experiments/tuning.py recovery    ResNet-18 in int8, from the poorest knobs
-python experiments/tuning.py blind       the same, with the cost model hidden
 
 Every figure is the median latency of a real build, timed in turns with the others in its table.
 """
 
 import argparse
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from statistics import median
 from unittest import mock
@@ -34,7 +31,6 @@ from qtvm.frontend.pytorch import import_model
 from qtvm.kernels import schedules
 from qtvm.quantization.prepare import prepare
 from qtvm.quantization.quantized import Quantized
-from qtvm.tuning import tasks
 from qtvm.tuning.bench import random_inputs
 from qtvm.tuning.history import History
 from qtvm.tuning.log import Record, Trial, TuningLog
@@ -49,6 +45,8 @@ LAYERS = {
     "depthwise 3×3, 144 channels, 56×56": (144, 144, 3, 144, 56),
 }
 TURNS = 15
+# A slow build drops out once its turns' latencies add up to this.
+ENOUGH_SECONDS = 0.15
 
 
 class TimedLog(TuningLog):
@@ -104,11 +102,12 @@ def stock_seconds(module: tvm.IRModule, inputs: list[np.ndarray]) -> float:
 def report(title: str, module: tvm.IRModule, models: dict[str, CompiledModel], stock: bool) -> None:
     models = {"default": build(module, {}), **models}
     inputs = random_inputs(models["default"])
-    turns = [
-        {name: median(time_calls(partial(model, *inputs), 0.02)) for name, model in models.items()}
-        for _ in range(TURNS)
-    ]
-    seconds = {name: median(turn[name] for turn in turns) for name in models}
+    turns: dict[str, list[float]] = {name: [] for name in models}
+    # In a random order, so that no build always follows the same one.
+    for name in np.random.default_rng(0).permutation([*models] * TURNS):
+        if sum(turns[name]) < ENOUGH_SECONDS:
+            turns[name].append(median(time_calls(partial(models[name], *inputs), 0.02)))
+    seconds = {name: median(times) for name, times in turns.items()}
     if stock:
         seconds = {"stock TVM": stock_seconds(module, inputs), **seconds}
     print(f"\n| {title} | ms | Speed over the default |\n|---|---|---|")
@@ -145,34 +144,16 @@ def fp32(seconds: float) -> None:
     compare("ResNet-18, fp32", resnet18().prepared, {"template": seconds / 3, "auto": seconds})
 
 
-def replaced(owner: object, name: str, change: Callable) -> AbstractContextManager:
-    """While this lasts, `change` is applied to whatever the function returns."""
-    original = getattr(owner, name)
-    return mock.patch.object(owner, name, lambda *args: change(original(*args)))
-
-
 def recovery(seconds: float) -> None:
     """Each layer's default becomes the schedule that the cost model rates worst."""
-    module = resnet18().module
-    with replaced(schedules, "candidates", lambda ranked: ranked[::-1]):
+    module, ranked = resnet18().module, schedules.candidates
+    with mock.patch.object(schedules, "candidates", lambda *problem: ranked(*problem)[::-1]):
         models = {"poorest knobs": build(module, {}), **search(module, "template", seconds)}
     report("ResNet-18, int8", module, models, stock=False)
 
 
-def blind(seconds: float) -> None:
-    """The search is denied the cost model too, so it has only its measurements."""
-
-    def without_estimates(space: tuple[list[Record], list[float]]) -> tuple[list, list]:
-        poorest, *others = space[0]
-        np.random.default_rng(0).shuffle(others)
-        return [poorest, *others], [1.0] * len(space[1])
-
-    with replaced(tasks, "knob_space", without_estimates):
-        recovery(seconds)
-
-
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (layers, int8, fp32, recovery, blind)}
+    studies = {study.__name__: study for study in (layers, int8, fp32, recovery)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -163,12 +163,12 @@ class Builds:
         return self._tuned[name, target]
 
     def _search(self, name: str, log: TuningLog) -> Tuned:
-        """The engines share the budget, and the second gets whatever the first leaves."""
+        """The engines share the budget, and the last also gets whatever the first leaves."""
         config, module = self.config, self._module(name)
         left = config.tune.seconds - sum(tuned.seconds for tuned in self._tuned.values())
-        settings = replace(
-            config.tune, seconds=max(left / len(config.engines[config.engines.index(name) :]), 1)
-        )
+        share = max(config.tune.seconds / len(set(config.engines) - {"torch"}), 1)
+        seconds = max(share, left) if name == config.engines[-1] else share
+        settings = replace(config.tune, seconds=seconds)
         with self.stages(f"tune_{name}", f"Tuning {name} for up to {settings.seconds:.0f} s"):
             options = {"address": config.target.device, "cache": self.cache, **self._options(name)}
             return tune(module, self.target, settings, log, **options)

@@ -128,7 +128,7 @@ class _Tuner:
             while spent:
                 kind, began = min(spent, key=spent.__getitem__), clock()
                 # Room for this round, and for the final test.
-                left = seconds - began - 2 * last["template"]
+                left = seconds - began - 3 * last["template"]
                 if left < last[kind] or not self._round(kind, began + left / 4):
                     del spent[kind]
                     continue
