@@ -157,9 +157,7 @@ def test_epilogue_floats_are_identical_before_rounding(target, run):
     a, b = rng.integers(-(2**20), 2**20, (1, 999), "int32"), rng.integers(0, 256, (1, 999), "uint8")
     s, t, offset = rng.uniform(0.001, 1, (3, 999)).astype("f4")
     module = module_of(lambda x, y: [ops.dequantize(x, const(s), y, const(t), const(offset))], a, b)
-    np.testing.assert_array_equal(
-        run(module, a, b)[0], oracle.dequantize(a, s, b, t, offset)
-    )
+    np.testing.assert_array_equal(run(module, a, b)[0], oracle.dequantize(a, s, b, t, offset))
 
 
 def test_rounding_ties_to_even_and_saturates(run):
@@ -172,9 +170,7 @@ def test_rounding_ties_to_even_and_saturates(run):
         {"low": 0, "high": 255, "dtype": "uint8"},
     )
     module = module_of(lambda v: [ops.quantize(v, const(unit), const(zero), **limits)], x)
-    assert run(module, x)[0].tolist() == [
-        [0, 2, 2, 254, 255, 0, 0, 255, 0, 255, 255, 0] * 7
-    ]
+    assert run(module, x)[0].tolist() == [[0, 2, 2, 254, 255, 0, 0, 255, 0, 255, 255, 0] * 7]
 
 
 def test_float_layers_match_torch(target, run):
