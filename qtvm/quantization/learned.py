@@ -6,6 +6,7 @@ keeps what it has learned only if that lowers its error on samples that were hel
 
 import time
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -68,12 +69,10 @@ class _Learner:
         left = sum(not self._trained.isdisjoint(block) for block in blocks)
         total = left * self._steps
         with tqdm(total=total, desc="Learning to round", leave=False, disable=None) as progress:
-            for nodes, following in zip(blocks, [*blocks[1:], [None]], strict=True):
+            for nodes, stop in zip_longest(blocks, (block[0] for block in blocks[1:])):
                 # Blocks differ in cost, so one may take twice its share of the time that is left.
                 now = time.monotonic()
-                self._block(
-                    nodes, following[0], now + (deadline - now) * 2 / max(left, 2), progress
-                )
+                self._block(nodes, stop, now + (deadline - now) * 2 / max(left, 2), progress)
                 left -= not self._trained.isdisjoint(nodes)
         if self._steps_cut:
             self._fitted.notes.append(

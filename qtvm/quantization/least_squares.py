@@ -4,6 +4,7 @@ Tensors have a first axis for the groups of a layer, which are separate problems
 """
 
 from dataclasses import dataclass
+from functools import reduce
 from math import sqrt
 
 import torch
@@ -66,7 +67,7 @@ def fit(inputs: Tensor, targets: Tensor, weights: Tensor, low: int, high: int) -
     rows, count = inputs.shape[1:]
     input_mean, target_mean = inputs.mean(1, keepdim=True), targets.mean(1, keepdim=True)
     inputs, targets = inputs.sub_(input_mean), targets - target_mean
-    energy = sum(x.square().sum(1) for x in inputs.split(256, 1))
+    energy = reduce(torch.add, (x.square().sum(1) for x in inputs.split(256, 1)))
     # An input that these rows left idle may be busy in others.
     energy = (energy + energy.mean(1, keepdim=True)) / 2 + _negligible(input_mean, rows)
     # Errors that are fed forward need room within the codes.

@@ -29,4 +29,4 @@ class Quantized:
 
     def chosen_config(self) -> str | None:
         """`chosen` as a preset for the `quant` group."""
-        return self.chosen and yaml.safe_dump(asdict(self.chosen), sort_keys=False)
+        return yaml.safe_dump(asdict(self.chosen), sort_keys=False) if self.chosen else None

@@ -186,7 +186,7 @@ class Block:
         def quantize(data: Tensor, scale: Tensor, _: Tensor) -> Tensor:
             draws = torch.rand(len(data), *scale.shape, generator=self._generator)
             dropped = (draws < self._dropped).to(data.dtype)
-            return _Quantize.apply(data, widening, scale, ends.to(data.dtype), dropped)  # type: ignore[no-any-return]
+            return _Quantize.apply(data, widening, scale, ends.to(data.dtype), dropped)
 
         return quantize
 
