@@ -127,8 +127,9 @@ class Builds:
     @cached_property
     def _quantized(self) -> Quantized:
         prepared, count = self._prepared, len(self.dataset.calibration)
+        source = "its own scales" if is_quantized(prepared) else f"{count} calibration images"
         with (
-            self.stages("quantize", f"Quantizing, with {count} calibration images"),
+            self.stages("quantize", f"Quantizing, with {source}"),
             # torch's sums depend on its threads, which must not vary with the job or its launcher.
             torch_threads(usable_cores()),
         ):

@@ -53,7 +53,7 @@ def precision(quant: dict[str, Any]) -> str:
     name = f"int{weights}" if weights == activations else f"W{weights}A{activations}"
     if quant["scheme"] != "affine":
         return quant["scheme"]
-    return f"{name} (mixed)" if quant["layers"] else name
+    return f"{name} (mixed)" if quant["layers"] or quant.get("mixed") else name
 
 
 def engine_title(result: Result, engine: str) -> str:
