@@ -10,13 +10,15 @@ from qtvm.compiler.memory import plan_memory
 from qtvm.compiler.program import Program, Step
 from qtvm.compiler.targets import Target
 from qtvm.kernels import tir
+from qtvm.kernels.convolution import SECOND_LEVEL_BYTES
 from qtvm.kernels.dots import Dot
 from qtvm.kernels.kernel import Kernel
 from qtvm.kernels.tile import Tile, depth_step, tile_shapes
 
-DEPTH, REPEATS = 64, 40_000
-# Larger than a core's own caches, and like a model's weights, which the last level may hold.
-STREAMED_BYTES = 16 << 20
+DEPTH, REPEATS = 64, 10_000
+# For each thread. Kernels are built to keep their tensors in the second-level cache.
+STREAMED_BYTES, PASSES = SECOND_LEVEL_BYTES // 4, 200
+TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ def measure_peaks(target: Target) -> Peaks:
     model = link_model(
         Driver(program, plan_memory(program), target.isa, target.threads), target, [], []
     )
+    # Another program can only lower a peak.
+    seconds = np.min([model.profile(seconds=0.05) for _ in range(TRIES)], axis=0).tolist()
     *rates, bandwidth = (
-        (s.macs or s.bytes) / t for s, t in zip(program.steps, model.profile(), strict=True)
+        (s.macs or s.bytes) / t for s, t in zip(program.steps, seconds, strict=True)
     )
     return Peaks({dot.name: rate for dot, rate in zip(dots, rates, strict=True)}, bandwidth)
 
@@ -47,24 +51,26 @@ def _multiplies(target: Target, dot: Dot) -> Step:
     data = kernel.table(np.ones(2 * shape.pixels * DEPTH, dot.data))
     weights = kernel.table(np.ones(2 * width * DEPTH, dot.weight))
     tile = Tile.zeros(kernel, shape)
-    with kernel.loop(REPEATS * DEPTH // step) as i:
-        k = kernel.let(i * step & (DEPTH - 1))
+    with kernel.loop(REPEATS), kernel.loop(kernel.opaque(DEPTH // step)) as i:
+        k = kernel.let(i * step)
         tile.step(
             step,
             lambda pixel, n: tir.load(data, k + pixel * DEPTH, n),
             lambda group, start, n: tir.load(weights, (k + group * dot.group) * width + start, n),
         )
     sink = kernel.scratch(dot.accumulator, shape.pixels * width)
-    kernel.store(sink, 0, tir.concat([value for row in tile.results() for value in row]))
+    for i, value in enumerate(value for row in tile.results() for value in row):
+        kernel.store(sink, i * lanes, value)
     macs = target.threads * REPEATS * DEPTH * shape.pixels * width
     return Step(dot.name, "peak", kernel.function(), kernel.storages, macs=macs)
 
 
 def _stream(target: Target) -> Step:
-    kernel, lanes = Kernel(target.isa, target.threads), 4 * target.isa.lanes
+    kernel, lanes = Kernel(target.isa, target.threads), 8 * target.isa.lanes
     source = kernel.table(np.ones(STREAMED_BYTES // 4, "float32"))
     total = kernel.register(tir.load(source, 0, lanes))
-    with kernel.grid(STREAMED_BYTES // 4 // lanes) as (i,):
+    with kernel.loop(PASSES), kernel.loop(STREAMED_BYTES // 4 // lanes) as i:
         total.set(total.get() + tir.load(source, i * lanes, lanes))
     kernel.store(kernel.scratch("float32", lanes), 0, total.get())
-    return Step("stream", "peak", kernel.function(), kernel.storages, bytes=STREAMED_BYTES)
+    moved = target.threads * PASSES * STREAMED_BYTES
+    return Step("stream", "peak", kernel.function(), kernel.storages, bytes=moved)

@@ -14,6 +14,12 @@ def rate_steps(
     ]
 
 
+def _multiplies(step: dict[str, Any]) -> float:
+    """`macs` counts those of the direct sum, and Winograd makes fewer."""
+    size = (step.get("schedule") or {}).get("size")
+    return float(step["macs"] * ((size + 2) ** 2 / (3 * size) ** 2 if size else 1))
+
+
 def _against_peak(
     step: dict[str, Any], ms: float | None, peaks: dict[str, Any] | None
 ) -> dict[str, Any]:
@@ -22,7 +28,7 @@ def _against_peak(
     rate = peaks["macs_per_second"].get(step["instruction"])
     least_seconds = {
         "memory": step["bytes"] / peaks["bytes_per_second"],
-        "compute": step["macs"] / rate if rate else 0.0,
+        "compute": _multiplies(step) / rate if rate else 0.0,
     }
     bound = max(least_seconds, key=least_seconds.__getitem__)
     return {"bound": bound, "share_of_peak": 1e3 * least_seconds[bound] / ms}

@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,6 @@ from qtvm.devices import device
 from qtvm.evaluation.engines import Engine, Runner
 from qtvm.isolation import run_isolated
 
-_PEAK_TRIES = 3
 # Enough to draw the distribution; the statistics use every run.
 _KEPT_SAMPLES = 400
 
@@ -114,10 +114,7 @@ def _measure(reopen: Callable[[], Runner], batch: np.ndarray, seconds: float) ->
 def _peaks(target: Any) -> dict[str, Any]:
     from qtvm.compiler import peak
 
-    # Another program can only lower a peak, and a low one would stay in the cache.
-    tries = [peak.measure_peaks(target) for _ in range(_PEAK_TRIES)]
-    rates = {name: max(t.macs_per_second[name] for t in tries) for name in tries[0].macs_per_second}
-    return {"macs_per_second": rates, "bytes_per_second": max(t.bytes_per_second for t in tries)}
+    return asdict(peak.measure_peaks(target))
 
 
 def peak_memory_bytes() -> int:
