@@ -9,7 +9,7 @@ run: .venv/.installed
 
 test: .venv/.installed-dev
 	.ci/system-packages
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

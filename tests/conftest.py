@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -5,6 +6,9 @@ from hypothesis import settings
 
 settings.register_profile("qtvm", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("qtvm")
+
+# Test processes run side by side, and idle threads that spin would take each other's cores.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "TVM_THREAD_POOL_SPIN_COUNT": "200"}
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' children would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -89,12 +89,7 @@ def group(row: Row, cost: str) -> tuple[str, str]:
 def compare(records: Sequence[Record], root: Path) -> Comparison:
     configs = [_flatten(record.result["config"]) if record.result else {} for record in records]
     keys = dict.fromkeys(itertools.chain(*configs))
-    varied = [
-        key
-        for key in keys
-        if len({config.get(key) for config in configs if config}) > 1
-        and not key.startswith(_INCIDENTAL)
-    ]
+    varied = [key for key in keys if _varies(key, configs)]
     machines: dict[str, str] = {}
     datasets: dict[str, str] = {}
     rows = []
@@ -117,6 +112,13 @@ def compare(records: Sequence[Record], root: Path) -> Comparison:
         for key, leaf in zip(varied, leaves, strict=True)
     }
     return Comparison(rows, short, machines, datasets)
+
+
+def _varies(key: str, configs: list[dict[str, Any]]) -> bool:
+    # Only Relay's scheme has these keys, and `quant.scheme` already tells it from the others.
+    relays_own = key.startswith("quant.qconfig.")
+    values = {c.get(key) for c in configs if c and (key in c or not relays_own)}
+    return len(values) > 1 and not key.startswith(_INCIDENTAL)
 
 
 def _figures(result: Result) -> dict[str, Any]:
