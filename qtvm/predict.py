@@ -14,7 +14,7 @@ from qtvm.datasets.folders import list_images
 from qtvm.datasets.images import Preprocessing
 from qtvm.errors import QtvmError
 from qtvm.evaluation.engines import filled, run_in_batches
-from qtvm.evaluation.timing import time_calls
+from qtvm.evaluation.timing import time_calls_ms
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> None:
         noise = np.random.default_rng(0).standard_normal((1, *preprocessing.shape), np.float32)
         batch = filled(preprocessing.load_all(paths[:size]) if paths else noise, size)
         with machine.alone():
-            times = metrics.distribution(time_calls(lambda: model(batch), arguments.seconds))
+            times = metrics.distribution(time_calls_ms(lambda: model(batch), arguments.seconds))
         figures = ", ".join(f"{key} {times[key]:.3f}" for key in ("median", "mean", "p90", "min"))
         print(f"ms per batch of {size}, over {times['runs']} runs: {figures}")
         return

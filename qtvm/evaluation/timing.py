@@ -25,7 +25,7 @@ _KEPT_SAMPLES = 400
 log = logging.getLogger(__name__)
 
 
-def time_calls(call: Callable[[], object], seconds: float) -> list[float]:
+def time_calls_ms(call: Callable[[], object], seconds: float) -> list[float]:
     """The milliseconds of each call, over `seconds` after a warm-up."""
     return [1e3 * sample for sample in device.time_calls(call, seconds)]
 
@@ -101,7 +101,7 @@ def _return_free_memory() -> None:
 
 def _measure(reopen: Callable[[], Runner], batch: np.ndarray, seconds: float) -> dict[str, Any]:
     run = reopen()
-    samples = time_calls(partial(run, batch), seconds)
+    samples = time_calls_ms(partial(run, batch), seconds)
     return {
         "latency_ms": describe_latency(samples),
         "peak_memory_bytes": peak_memory_bytes(),
